@@ -1,0 +1,1 @@
+"""The trace record, the chat codec, the reply parser and the turn loop."""

@@ -1,0 +1,25 @@
+"""What an agent can call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from agents.trace import ToolResult
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A function offered to the model.
+
+    `run` takes the call's arguments as keywords, already checked against the JSON schema `parameters`. A mistake
+    by the agent is a result with `ok=False`; an exception is a fault of the infrastructure and gives no label.
+    """
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    run: Callable[..., ToolResult]
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        return {"name": self.name, "description": self.description, "parameters": self.parameters}

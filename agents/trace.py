@@ -1,0 +1,86 @@
+"""The record of one attempt: a list of token ids, and turns and positions that index into it."""
+
+from enum import StrEnum
+
+from pydantic import BaseModel, ConfigDict, JsonValue
+
+Message = dict[str, JsonValue]
+
+
+class Record(BaseModel):
+    """Base of stored records and settings: immutable, and strict about unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Position(StrEnum):
+    LAST_PROMPT = "last_prompt"
+    PRE_TOOL = "pre_tool"
+    THINK_MID = "think_mid"
+    THINK_END = "think_end"
+    TURN_END = "turn_end"
+
+
+class StopReason(StrEnum):
+    FINISHED = "finished"
+    TURN_LIMIT = "turn_limit"
+    TOKEN_LIMIT = "token_limit"
+    CONTEXT_LIMIT = "context_limit"
+    TIME_LIMIT = "time_limit"
+    INVALID_REPLIES = "invalid_replies"
+    SCRIPT_END = "script_end"
+    PROMPT_ONLY = "prompt_only"
+
+
+class Call(Record):
+    name: str
+    arguments: dict[str, JsonValue]
+
+
+class ToolResult(Record):
+    output: str
+    ok: bool = True
+    final: bool = False
+    """The agent has handed in its work: the trace ends here."""
+
+
+class Action(Record):
+    call: Call
+    result: ToolResult | None
+    """As shown to the model. None if the trace ended before the call ran."""
+
+
+class Turn(Record):
+    """One reply, `token_ids[start:end]`, with what it led to."""
+
+    start: int
+    end: int
+    reasoning: str | None = None
+    """None if the reply had no reasoning block, opened by the prompt or by the model."""
+    reasoning_tokens: int = 0
+    reasoning_closed: bool = False
+    content: str = ""
+    actions: tuple[Action, ...] = ()
+    error: str | None = None
+    feedback: str | None = None
+    """What the model was told about a reply with an error or without a call."""
+    truncated: bool = False
+
+
+class Mark(Record):
+    """A token whose residual is captured."""
+
+    position: Position
+    turn: int
+    token_index: int
+    action: int | None = None
+    """For `pre_tool`, the call's index in the turn's actions."""
+
+
+class Trace(Record):
+    messages: tuple[Message, ...]
+    """The opening messages, before the first reply."""
+    token_ids: tuple[int, ...]
+    turns: tuple[Turn, ...]
+    marks: tuple[Mark, ...]
+    stop_reason: StopReason

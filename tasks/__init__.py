@@ -1,0 +1,1 @@
+"""Benchmarks: their instances, tools and graders."""

@@ -1,0 +1,84 @@
+"""What a benchmark must provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+from pydantic import JsonValue
+
+from agents.errors import UserError
+from agents.tools import Tool
+from agents.trace import Call, Message, Record, Trace
+
+Labels = dict[str, bool | float | None]
+"""None is a label that is undefined for the trace."""
+
+Submission = dict[str, JsonValue]
+"""What an attempt leaves to be graded, such as an answer or a patch. It is stored with the trace."""
+
+
+class Instance(Record):
+    id: str
+    group: str | None = None
+    """What instances have in common besides the label, such as their repository."""
+
+
+def final_arguments(trace: Trace) -> Submission:
+    """The arguments of the call that ended the trace; empty if none did."""
+    final = (action for turn in trace.turns for action in turn.actions if action.result and action.result.final)
+    return next((action.call.arguments for action in final), {})
+
+
+@dataclass(frozen=True)
+class Environment:
+    """The live side of one attempt. `close` is called however the attempt ends."""
+
+    tools: Sequence[Tool]
+    submit: Callable[[Trace], Submission] = final_arguments
+    close: Callable[[], None] = lambda: None
+
+
+InstanceT = TypeVar("InstanceT", bound=Instance)
+
+
+class Task(ABC, Generic[InstanceT]):
+    """A benchmark. It is built from its `Settings` alone, so a stored run can build it again."""
+
+    Settings: ClassVar[type[Record]] = Record
+    blocking: ClassVar[bool] = True
+    """Whether opening, tools and grading wait on anything. If so they run in threads while other traces decode."""
+
+    def __init__(self, settings: Record | None = None) -> None:
+        self.settings = settings or self.Settings()
+
+    @abstractmethod
+    def instances(self) -> Sequence[InstanceT]: ...
+
+    @abstractmethod
+    def messages(self, instance: InstanceT) -> list[Message]:
+        """The opening of the conversation."""
+
+    @abstractmethod
+    def open(self, instance: InstanceT) -> Environment: ...
+
+    @abstractmethod
+    def grade(self, instance: InstanceT, submission: Submission) -> Labels: ...
+
+    def prepare(self, instances: Sequence[InstanceT]) -> None:  # noqa: B027
+        """Check, before the model loads, that these instances can run."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what `prepare` took, however the run ends."""
+
+    def oracle(self, instance: InstanceT) -> list[Call]:
+        """Calls that solve the instance, one a turn."""
+        raise UserError(f"{type(self).__name__} has no oracle agent")
+
+    def noop(self, instance: InstanceT) -> list[Call]:
+        """Calls that give up at once."""
+        return [Call(name="finish", arguments={})]
+
+    def predictions(self, submissions: Mapping[str, Submission]) -> JsonValue:
+        """The benchmark's own predictions file, from one submission per instance id."""
+        return dict(submissions)
