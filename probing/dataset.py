@@ -1,0 +1,210 @@
+"""Captured vectors with their labels: the metadata in memory, the vectors read one site at a time."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import ArrayLike
+
+from probing.errors import Refusal
+
+FORMAT_VERSION = 1
+LABEL_PREFIX = "label_"
+COLUMNS = {
+    "trace_id": pa.string(),
+    "instance_id": pa.string(),
+    "group": pa.string(),
+    "turn": pa.int64(),
+    "position": pa.string(),
+    "token_index": pa.int64(),
+    "layer": pa.int64(),
+}
+_METADATA_KEY = b"rollprobe"
+_VALUES_PER_BATCH = 4_000_000
+
+Reader = Callable[[np.ndarray], np.ndarray]
+"""Ascending row numbers, all of one site, to their vectors `[rows, width]`."""
+
+
+class Site(NamedTuple):
+    layer: int
+    position: str
+
+    def __str__(self) -> str:
+        return f"layer {self.layer} {self.position}"
+
+
+@dataclass(frozen=True)
+class ActivationDataset:
+    """One row per captured vector.
+
+    `rows` has the columns of `COLUMNS` (only `group` may be null) and any number of `label_<name>` columns, null
+    where the label is undefined. `environment` is JSON that says what produced the vectors (model, dtype, kernels):
+    datasets merge only if theirs are equal, so it should hold nothing else.
+    """
+
+    rows: pa.Table
+    read: Reader
+    width: int
+    environment: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if absent := [name for name in COLUMNS if name not in self.rows.column_names]:
+            raise Refusal(f"The dataset lacks the columns {', '.join(absent)}; it has {self.rows.column_names}.")
+        columns = {name: _typed(self.rows[name], name) for name in COLUMNS}
+        labels = {name: self.rows[name] for name in self.rows.column_names if name.startswith(LABEL_PREFIX)}
+        object.__setattr__(self, "rows", pa.table(columns | labels))
+
+    @classmethod
+    def from_arrays(
+        cls, columns: Mapping[str, Any], vectors: ArrayLike, environment: Mapping[str, Any] | None = None
+    ) -> Self:
+        """A dataset held in memory: `vectors[i]` belongs to row `i` of `columns`."""
+        rows, array = pa.table(dict(columns)), np.asarray(vectors)
+        if array.ndim != 2 or len(array) != len(rows):
+            raise Refusal(f"{len(rows)} rows need vectors of shape ({len(rows)}, width), not {array.shape}.")
+        return cls(rows, array.__getitem__, array.shape[1], environment or {})
+
+    @property
+    def sites(self) -> list[Site]:
+        pairs = self.rows.group_by(["layer", "position"]).aggregate([])
+        return sorted(Site(**pair) for pair in pairs.to_pylist())
+
+    @property
+    def labels(self) -> list[str]:
+        return sorted(name.removeprefix(LABEL_PREFIX) for name in self.rows.column_names if name not in COLUMNS)
+
+    def rows_at(self, site: Site) -> np.ndarray:
+        """The row numbers of a site, ascending."""
+        here = pc.and_(pc.equal(self.rows["layer"], site.layer), pc.equal(self.rows["position"], site.position))
+        return np.flatnonzero(here.to_numpy())
+
+    def vectors(self, row_numbers: np.ndarray) -> np.ndarray:
+        """The float32 vectors of some rows of one site, in the order asked for."""
+        ascending, back = np.unique(row_numbers, return_inverse=True)
+        vectors = np.asarray(self.read(ascending), dtype=np.float32)
+        return vectors if np.array_equal(ascending, row_numbers) else vectors[back]
+
+    def write_parquet(self, path: Path) -> None:
+        """Write activations.parquet atomically. No row group spans two sites, so a site can be read alone."""
+        header = json.dumps({"format_version": FORMAT_VERSION, "environment": dict(self.environment)})
+        field = pa.field("activation", pa.list_(pa.float32(), self.width))
+        schema = self.rows.schema.insert(len(COLUMNS), field).with_metadata({_METADATA_KEY: header})
+        step = max(1, _VALUES_PER_BATCH // self.width)
+        partial = path.with_name(f".{path.name}.partial")
+        try:
+            with pq.ParquetWriter(partial, schema, use_dictionary=self.rows.column_names) as writer:
+                for site in self.sites:
+                    numbers = self.rows_at(site)
+                    for chunk in np.split(numbers, range(step, len(numbers), step)):
+                        vectors = pa.FixedSizeListArray.from_arrays(self.vectors(chunk).ravel(), self.width)
+                        writer.write_table(self.rows.take(chunk).add_column(len(COLUMNS), field, vectors))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    @classmethod
+    def read_parquet(cls, path: Path) -> Self:
+        """Open activations.parquet, in any row order, without reading its vectors."""
+        try:
+            file = pq.ParquetFile(path)
+            names = file.schema_arrow.names
+            rows = file.read([name for name in names if name in COLUMNS or name.startswith(LABEL_PREFIX)])
+            header = json.loads((file.schema_arrow.metadata or {}).get(_METADATA_KEY, b"{}"))
+        except (OSError, ValueError, pa.ArrowException) as error:
+            raise Refusal(f"{path} cannot be read as parquet: {error}") from error
+        if header.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise Refusal(f"{path} has format {header['format_version']}; this version reads {FORMAT_VERSION}.")
+        if "activation" not in names:
+            raise Refusal(f"{path} has no `activation` column; it has {', '.join(names)}.")
+        if not len(rows):
+            raise Refusal(f"{path} has no rows.")
+        vectors = _ParquetVectors(path, file)
+        return cls(rows, vectors, vectors.width, header.get("environment", {}))
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self]) -> Self:
+        """Several datasets as one. Attempts at an instance keep its id, so they stay in one fold."""
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        for part in parts[1:]:
+            if part.width != first.width:
+                raise Refusal(f"Datasets of widths {first.width} and {part.width} cannot be merged.")
+            if changes := differences(first.environment, part.environment):
+                raise Refusal(f"Datasets from different models or environments cannot be merged: {'; '.join(changes)}.")
+        tables = [
+            # Two runs may give the same id to different traces.
+            part.rows.set_column(0, "trace_id", pc.binary_join_element_wise(part.rows["trace_id"], str(number), "@"))
+            for number, part in enumerate(parts)
+        ]
+        try:
+            rows = pa.concat_tables(tables, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise Refusal(f"A label has different types in the datasets: {error}") from error
+        starts = np.cumsum([0, *map(len, tables)])
+
+        def read(numbers: np.ndarray) -> np.ndarray:
+            shares = zip(parts, np.split(numbers, np.searchsorted(numbers, starts[1:-1])), starts[:-1], strict=True)
+            return np.concatenate([part.read(share - start) for part, share, start in shares if len(share)])
+
+        return cls(rows, read, first.width, first.environment)
+
+
+def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """Where two environments disagree, one phrase for each key."""
+    found = []
+    for key in sorted(ours.keys() | theirs.keys()):
+        left, right = ours.get(key), theirs.get(key)
+        if isinstance(left, Mapping) and isinstance(right, Mapping):
+            found += differences(left, right, f"{prefix}{key}.")
+        elif left != right:
+            found.append(f"{prefix}{key} is {left!r} in one and {right!r} in the other")
+    return found
+
+
+def _typed(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+    if column.null_count and name != "group":
+        raise Refusal(f"The column {name} is empty in {column.null_count} of {len(column)} rows.")
+    try:
+        return column.cast(COLUMNS[name])
+    except pa.ArrowException as error:
+        raise Refusal(f"The column {name} must hold {COLUMNS[name]} values: {error}") from error
+
+
+class _ParquetVectors:
+    """Reads only the row groups that hold the rows asked for, a bounded batch at a time."""
+
+    def __init__(self, path: Path, file: pq.ParquetFile) -> None:
+        self.path, self.file = path, file
+        self.starts = np.cumsum([0] + [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)])
+        first = next(file.iter_batches(1, columns=["activation"]))[0][0].as_py()
+        if not isinstance(first, list) or not first:
+            raise Refusal(f"{path}: `activation` must hold lists of numbers, but its first row is {first!r:.40}.")
+        self.width = len(first)
+
+    def __call__(self, numbers: np.ndarray) -> np.ndarray:
+        vectors = np.empty((len(numbers), self.width), np.float32)
+        step = max(1, _VALUES_PER_BATCH // self.width)
+        try:
+            for group in np.unique(np.searchsorted(self.starts, numbers, side="right") - 1):
+                start = self.starts[group]
+                for batch in self.file.iter_batches(step, row_groups=[group], columns=["activation"]):
+                    low, high = np.searchsorted(numbers, [start, start + len(batch)])
+                    vectors[low:high] = self._matrix(batch[0].take(numbers[low:high] - start))
+                    start += len(batch)
+        except (OSError, pa.ArrowException) as error:
+            raise Refusal(f"{self.path} is damaged: {error}") from error
+        return vectors
+
+    def _matrix(self, lists: pa.Array) -> np.ndarray:
+        widths = set(pc.list_value_length(lists).fill_null(0).unique().to_pylist()) | {self.width}
+        if len(widths) > 1:
+            raise Refusal(f"{self.path} mixes vectors of widths {sorted(widths)}.")
+        return lists.flatten().cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False).reshape(-1, self.width)
