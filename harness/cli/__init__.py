@@ -1,0 +1,20 @@
+"""The `rollprobe` command. Each subcommand imports its heavy parts only when it runs."""
+
+import typer
+
+from harness.cli.common import reporting_errors
+from harness.cli.probe import probe
+
+app = typer.Typer(
+    help="Agent rollouts with residual capture, audited labels and probes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (probe,):
+    app.command()(reporting_errors(command))
+
+
+def main() -> None:
+    app()

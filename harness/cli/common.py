@@ -1,0 +1,153 @@
+"""What commands share: flags made from a settings record, `--config`, `--json`, progress and error messages."""
+
+import inspect
+import json
+import sys
+import time
+import tomllib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from enum import Enum
+from functools import wraps
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import typer
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from agents.errors import InfrastructureError, UserError
+from harness.records import validated
+
+Command = Callable[..., None]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout.")]
+ConfigOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML. Flags win over it.")]
+LOG_INTERVAL_SECONDS = 10
+
+
+def with_settings(record: type[BaseModel]) -> Callable[[Command], Command]:
+    """Turn a command's `settings` parameter into `--config` and one flag per field of `record`.
+
+    A field's description is its help. A tuple is given as `a,b`, a dict as repeated `KEY=VALUE`.
+    """
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_flags(config: Path | None, **arguments: Any) -> None:
+            values = _read_config(config) if config else {}
+            for name, field in record.model_fields.items():
+                if (flag := arguments.pop(name)) is not None:
+                    values[name] = _flag_value(field, flag, values.get(name))
+            command(settings=validated(record, values, "settings"), **arguments)
+
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        own = [p.replace(kind=keyword) for p in inspect.signature(command).parameters.values() if p.name != "settings"]
+        flags = {"config": ConfigOption} | {name: _flag(name, field) for name, field in record.model_fields.items()}
+        added = [inspect.Parameter(name, keyword, default=None, annotation=flag) for name, flag in flags.items()]
+        with_flags.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {p.name: p.annotation for p in own + added}
+        return with_flags
+
+    return decorate
+
+
+def _kind(annotation: Any) -> Any:
+    """An annotation less its `| None` and its constraints."""
+    if get_origin(annotation) in (Union, UnionType, Annotated):
+        return _kind(next(member for member in get_args(annotation) if member is not NoneType))
+    return annotation
+
+
+def _flag(name: str, field: FieldInfo) -> Any:
+    # Flags stay text and default to None: the record alone converts, checks and fills in defaults.
+    kind, text = _kind(field.annotation), field.description or ""
+    default = None if field.is_required() else field.get_default()
+    if default not in (None, (), {}):
+        text += f" Default: {','.join(map(str, default)) if isinstance(default, tuple | list) else default}."
+    if kind is bool:
+        return Annotated[bool | None, typer.Option(help=text)]
+    if get_origin(kind) is dict:
+        return Annotated[list[str] | None, typer.Option(help=text, metavar="KEY=VALUE")]
+    if get_origin(kind) is Literal or (isinstance(kind, type) and issubclass(kind, Enum)):
+        text = f"{text} One of: {', '.join(map(str, get_args(kind) or kind))}."
+    metavar = "A,B" if get_origin(kind) in (tuple, list) else {int: "N", float: "X"}.get(kind, "TEXT")
+    return Annotated[str | None, typer.Option(f"--{name.replace('_', '-')}", help=text.strip(), metavar=metavar)]
+
+
+def _flag_value(field: FieldInfo, flag: Any, configured: Any) -> Any:
+    container = get_origin(_kind(field.annotation))
+    if container in (tuple, list):
+        return [item.strip() for item in flag.split(",") if item.strip()]
+    if container is not dict:
+        return flag
+    if malformed := [pair for pair in flag if "=" not in pair]:
+        raise UserError(f"expected KEY=VALUE, got {malformed[0]!r}")
+    return (configured if isinstance(configured, dict) else {}) | dict(pair.split("=", 1) for pair in flag)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise UserError(f"{path} is not TOML in UTF-8: {error}") from error
+
+
+def printable(text: str) -> str:
+    """Text from a model or a dataset, with anything a terminal would act on escaped."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+
+
+def print_json(value: Any) -> None:
+    print(value.model_dump_json(indent=2) if isinstance(value, BaseModel) else json.dumps(value, indent=2))
+
+
+def print_result(result: BaseModel, as_json: bool) -> None:
+    """Print a record on stdout, as JSON or as its own `str`."""
+    if as_json:
+        print_json(result)
+    else:
+        print(printable(str(result)))
+
+
+@contextmanager
+def progress(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield `update(done, total)`: a bar on a terminal's stderr, and a line every few seconds in a log."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
+    # Whatever a user's task or label prints must not break the JSON on stdout.
+    with redirect_stdout(sys.stderr), Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task, logged = bar.add_task(description, total=None), time.monotonic()
+
+        def update(done: int, total: int) -> None:
+            nonlocal logged
+            bar.update(task, completed=done, total=total)
+            if not console.is_terminal and (done == total or time.monotonic() - logged > LOG_INTERVAL_SECONDS):
+                logged = time.monotonic()
+                print(f"{description}: {done}/{total}", file=sys.stderr)
+
+        yield update
+
+
+def reporting_errors(command: Command) -> Command:
+    """End with one message and no traceback: exit 2 for bad input, 1 for a failed machine, 130 when interrupted."""
+
+    @wraps(command)
+    def guarded(**arguments: Any) -> None:
+        from probing.errors import Refusal
+
+        try:
+            return command(**arguments)
+        except (UserError, Refusal, FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
+            message, code = f"error: {error}", 2
+        except (InfrastructureError, OSError) as error:
+            message, code = f"error: {error}", 1
+        except KeyboardInterrupt:
+            message, code = "Interrupted. What was stored is kept.", 130
+        print(printable(message), file=sys.stderr)
+        raise typer.Exit(code)
+
+    return guarded
