@@ -1,0 +1,195 @@
+"""The reader of every file of rows: a JSON array, JSON Lines, CSV or parquet."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import AliasChoices, BaseModel, ValidationError
+from pydantic_core import from_json
+
+from agents.errors import UserError
+
+MAX_FILE_BYTES = 2**31 - 1
+"""HotpotQA's training file, the largest in real use, is a quarter of this. JSON may nest 200 deep."""
+
+Row = TypeVar("Row", bound=BaseModel)
+Located = Iterator[tuple[str, Any]]
+"""Raw rows, each after its place in the file, such as "row 3"."""
+
+
+def read_rows(path: str | Path, model: type[Row], *, unique: str | None = "id") -> list[Row]:
+    """Read a file into one `model` a row, or raise a UserError that gives the file, the row and the field.
+
+    Column names match in any letter case. Blank rows are skipped, and an empty CSV cell is an absent value unless
+    the field is required. Two rows may not have the same value of the field `unique`, if the model has it.
+    """
+    path = Path(path)
+    data = _read_bytes(path)
+    if data.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
+        return validate_rows(path, _parquet_rows(path, data), model, unique=unique)
+    text = _decode(path, data)
+    suffix = path.suffix.lower()
+    is_json = suffix in (".json", ".jsonl") or (suffix not in (".csv", ".tsv") and text.lstrip()[:1] in ("[", "{"))
+    rows = _json_rows(path, text) if is_json else _csv_rows(path, text, model)
+    return validate_rows(path, rows, model, unique=unique)
+
+
+def read_document(path: str | Path, model: type[Row]) -> Row:
+    """Read a file that holds one JSON object."""
+    path = Path(path)
+    return _validate(str(path), _parse_json(str(path), _decode(path, _read_bytes(path))), model, _fields(model))
+
+
+def validate_rows(
+    source: str | Path, rows: Iterable[tuple[str, Any]], model: type[Row], *, unique: str | None = "id"
+) -> list[Row]:
+    """The checks of `read_rows`, for (place, row) pairs that come from elsewhere."""
+    fields = _fields(model)
+    records: list[Row] = []
+    places: dict[object, str] = {}
+    for place, row in rows:
+        records.append(_validate(f"{source}, {place}", row, model, fields))
+        key = getattr(records[-1], unique, None) if unique else None
+        if key is not None and places.setdefault(key, place) != place:
+            raise UserError(f"{source}, {place}: duplicate {unique} {key!r}, also in {places[key]}")
+    if not records:
+        raise UserError(f"{source} has no rows")
+    return records
+
+
+def _fields(model: type[BaseModel]) -> dict[str, tuple[str, bool]]:
+    """Each accepted column name, case folded, with its exact spelling and whether it is required."""
+    fields = {}
+    for name, field in model.model_fields.items():
+        alias = field.validation_alias
+        for spelling in alias.choices if isinstance(alias, AliasChoices) else [alias or name]:
+            fields[_fold(str(spelling))] = (str(spelling), field.is_required())
+    return fields
+
+
+def _fold(name: str) -> str:
+    return name.strip().casefold().replace(" ", "_").replace("-", "_")
+
+
+def _validate(where: str, row: Any, model: type[Row], fields: Mapping[str, tuple[str, bool]]) -> Row:
+    if not isinstance(row, dict):
+        raise UserError(f"{where}: expected an object with named fields, found {type(row).__name__}")
+    values = {}
+    for key, value in row.items():
+        name = fields[_fold(key)][0] if _fold(key) in fields else key
+        if name in values:
+            raise UserError(f"{where}: field {name!r} is given twice")
+        values[name] = value
+    while True:
+        try:
+            return model.model_validate(values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))
+        if problem["type"] in ("list_type", "tuple_type", "dict_type") and isinstance(values.get(field), str):
+            # A table can hold a list or an object only as JSON text.
+            values[field] = _parse_json(f"{where}, field {field!r}", values[field])
+            continue
+        if problem["type"] == "missing":
+            raise UserError(f"{where}: field {field!r} is missing; the row has {_brief(list(row))}")
+        reason = problem["msg"].removeprefix("Value error, ")
+        if field:
+            raise UserError(f"{where}, field {field!r}: {reason} (found {_brief(problem['input'])})")
+        raise UserError(f"{where}: {reason}")
+
+
+def _brief(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 160 else text[:160] + "..."
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UserError(f"{path} is larger than the limit of 2 GiB; split it")
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _decode(path: Path, data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from error
+
+
+def _parse_json(where: str, text: str) -> Any:
+    try:
+        return from_json(text)
+    except ValueError as error:
+        raise UserError(f"{where}: not valid JSON: {error}") from error
+
+
+def _numbered(rows: Iterable[Any]) -> Located:
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _json_rows(path: Path, text: str) -> Located:
+    if text.lstrip().startswith("["):
+        yield from _numbered(_parse_json(str(path), text))
+    elif text.lstrip().partition("\n")[0].strip() == "{":
+        yield "row 1", _parse_json(str(path), text)
+    else:
+        # Not splitlines, which also breaks at characters that JSON strings may hold, such as U+2028.
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.strip():
+                yield f"row {number}", _parse_json(f"{path}, row {number}", line)
+
+
+def _csv_rows(path: Path, text: str, model: type[BaseModel]) -> Located:
+    csv.field_size_limit(MAX_FILE_BYTES)
+    fields = _fields(model)
+
+    def fit(delimiter: str) -> tuple[int, int]:
+        rows = csv.reader(io.StringIO(text[:65536], newline=""), delimiter=delimiter)
+        names = next((row for row in rows if "".join(row).strip(",; \t")), [])
+        return sum(_fold(name) in fields for name in names), len(names)
+
+    delimiter = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=fit)
+    header: list[str] = []
+    number = 0
+    try:
+        for number, cells in enumerate(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True), 1):
+            if not "".join(cells).strip():
+                continue
+            if header:
+                yield f"row {number}", _csv_row(f"{path}, row {number}", header, cells, fields)
+                continue
+            header = [name.strip() for name in cells]
+            if len(set(filter(None, header))) < len(list(filter(None, header))):
+                raise UserError(f"{path}, row {number}: a column name is given twice in {_brief(header)}")
+    except csv.Error as error:
+        raise UserError(f"{path}, row {number + 1}: not valid CSV ({error}); check its quotes") from error
+
+
+def _csv_row(where: str, header: list[str], cells: list[str], fields: Mapping[str, tuple[str, bool]]) -> dict[str, str]:
+    if "".join(cells[len(header) :]).strip():
+        raise UserError(
+            f"{where}: {len(cells)} cells under the header {_brief(header)}; "
+            "the header must come first, and a cell that holds the separator must be quoted"
+        )
+    return {
+        name: cell
+        for name, cell in zip(header, cells, strict=False)
+        if name and (cell.strip() or fields.get(_fold(name), (name, False))[1])
+    }
+
+
+def _parquet_rows(path: Path, data: bytes) -> Located:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        batches = pq.ParquetFile(pa.BufferReader(data)).iter_batches(batch_size=1024)
+        yield from _numbered(row for batch in batches for row in batch.to_pylist())
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{path}: not a readable parquet file: {error}") from error

@@ -1,0 +1,84 @@
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from pydantic import BaseModel
+
+from agents.errors import UserError
+from tasks.rows import MAX_FILE_BYTES, read_rows
+
+
+class Row(BaseModel):
+    id: str
+    label: bool
+    tags: list[str] = []
+    group: str | None = None
+
+
+ROWS = [{"id": "007", "label": True, "tags": ["x"]}, {"id": "é\u2028,;b", "label": False, "tags": []}]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+
+
+def write(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.json", "\n".join(LINES)),
+        ("a.JSONL", "\ufeff" + "\r\n\r\n".join(LINES) + "\r\n"),
+        ("a.txt", json.dumps(ROWS)),
+        ("a.csv", 'id,label,tags,group\n007,1,"[""x""]",\n"é\u2028,;b",0,,\n'),
+        ("a.csv", '\ufeff;;\r\nID; Label ;Tags;\r\n;;\r\n007;TRUE;"[""x""]";\r\n"é\u2028,;b";false\r\n'),
+        ("a.tsv", 'id\tlabel\ttags\n007\ttrue\t["x"]\né\u2028,;b\tFALSE\t[]\n'),
+    ],
+)
+def test_every_way_of_saving_gives_the_same_rows(tmp_path, name, text):
+    assert read_rows(write(tmp_path, name, text), Row) == [Row(**row) for row in ROWS]
+
+
+def test_parquet(tmp_path):
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "rows")
+    assert read_rows(tmp_path / "rows", Row) == [Row(**row) for row in ROWS]
+
+
+def test_a_huge_cell_keeps_every_byte(tmp_path):
+    cell = "a line\r\n" * 50_000
+    assert read_rows(write(tmp_path, "a.csv", f'id,label\n"{cell}",1\n'), Row)[0].id == cell
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "id,label\na,1\n\nb,maybe\n", "row 4, field 'label'.*maybe"),
+        ("a.csv", "id,label\na,1\na,0\n", "row 3: duplicate id 'a', also in row 2"),
+        ("a.csv", "id,label\na,1,b\n", "row 2: 3 cells"),
+        ("a.csv", 'id,label\n"a,1\nb,0\n', "row 2: not valid CSV"),
+        ("a.csv", "id,label,label\na,1,0\n", "given twice"),
+        ("a.csv", "id,label,Label\na,1,0\n", "given twice"),
+        ("a.csv", "id,label\né,1\n".encode("latin-1"), "line 2: not UTF-8"),
+        ("a.csv", "id,label\n", "no rows"),
+        ("a.jsonl", '{"id": "a"}', "row 1: field 'label' is missing"),
+        ("a.jsonl", LINES[0] + "\n{oops", "row 2: not valid JSON"),
+        ("a.jsonl", '{"id": "\\ud83d", "label": 1}', "row 1: not valid JSON"),
+        ("a.json", "[1]", "row 1: expected an object"),
+        pytest.param("a.json", "[" * 100_000, "recursion limit", id="deep"),
+        ("a.parquet", "PAR1 cut short", "not a readable parquet"),
+    ],
+)
+def test_errors_name_file_and_cause(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        read_rows(write(tmp_path, name, content), Row)
+
+
+def test_absent_and_oversized_files(tmp_path):
+    with pytest.raises(UserError, match="No such file"):
+        read_rows(tmp_path / "a.csv", Row)
+    with (tmp_path / "a.csv").open("wb") as file:
+        file.truncate(MAX_FILE_BYTES + 1)
+    with pytest.raises(UserError, match="2 GiB"):
+        read_rows(tmp_path / "a.csv", Row)
