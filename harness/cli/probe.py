@@ -1,0 +1,41 @@
+"""`rollprobe probe`: sweep a dataset for a label, or score a saved probe on it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from agents.errors import UserError
+from harness.cli.common import JsonFlag, print_result, progress, with_settings
+from probing.settings import ProbeSettings
+
+
+@with_settings(ProbeSettings)
+def probe(
+    datasets: Annotated[list[Path], typer.Argument(metavar="DATASET...", help="Runs, or exported parquet.")],
+    settings: ProbeSettings,
+    out: Annotated[Path | None, typer.Option(metavar="PROBE", help="Save the best probe in this folder.")] = None,
+    saved: Annotated[
+        Path | None, typer.Option("--evaluate", metavar="PROBE", help="Score this saved probe, and train none.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Probe every layer and position for a label, with controls, and give a verdict."""
+    from harness.datasets import load_dataset
+    from probing import Probe, analyse, evaluate, train_probe
+
+    if saved:
+        unused = sorted(settings.model_fields_set - {"label", "threshold"}) + (["out"] if out else [])
+        if unused:
+            raise UserError(f"--evaluate trains nothing, so it does not take --{unused[0].replace('_', '-')}")
+        transfer = evaluate(Probe.load(saved), load_dataset(datasets), settings.label, settings.threshold)
+        print_result(transfer, as_json)
+        return
+    dataset = load_dataset(datasets)
+    with progress("Sites and permutations") as update:
+        report = analyse(dataset, settings, update)
+    # Printed first, so that a folder that cannot be written does not cost the analysis.
+    print_result(report, as_json)
+    if out:
+        train_probe(dataset, report).save(out)
+        typer.echo(f"Saved the probe ({report.verdict}) in {out}", err=True)

@@ -1,0 +1,127 @@
+"""A trained probe and its folder: probe.json and probe.safetensors."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import ArrayLike
+from pydantic import JsonValue
+
+from probing.dataset import Site
+from probing.errors import Refusal
+from probing.report import Best, Verdict
+from probing.samples import pooled
+from probing.settings import ProbeSettings, Record
+from probing.solver import sigmoid
+
+FORMAT_VERSION = 1
+CARD_FILE, TENSOR_FILE = "probe.json", "probe.safetensors"
+DirectionKind = Literal["probe", "top_k", "l1", "mean_difference"]
+
+
+class ProbeCard(Record):
+    """What a probe predicts, from what, and how well."""
+
+    label: str
+    width: int
+    verdict: Verdict
+    reason: str
+    metrics: Best
+    settings: ProbeSettings
+    data_hash: str
+    instances: tuple[str, ...]
+    """Those it was trained on."""
+    environment: dict[str, JsonValue]
+    sigmas: dict[DirectionKind, float]
+    """The deviation of the site's unpooled vectors along each direction."""
+    canaries: tuple[tuple[int, ...], ...] = ()
+    """Token ids of prompts whose activations are the tensor `canaries`, for checking an environment against."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`probability = sigmoid(slope * (feature - centre) @ weights + offset)`, with `calibration = [slope, offset]`."""
+
+    card: ProbeCard
+    tensors: Mapping[str, np.ndarray]
+
+    @property
+    def site(self) -> Site:
+        return Site(self.card.metrics.layer, self.card.metrics.position)
+
+    def direction(self, kind: DirectionKind = "probe") -> np.ndarray:
+        """A unit vector in the residual's own coordinates, pointing to the positive class."""
+        if kind not in self.card.sigmas:
+            raise Refusal(f"The probe has no {kind!r} direction. The choices: {', '.join(self.card.sigmas)}.")
+        return self.tensors[direction_key(kind)]
+
+    def logits(self, features_ND: ArrayLike) -> np.ndarray:
+        """Uncalibrated scores of pooled features."""
+        features = np.asarray(features_ND, np.float32)
+        if features.shape[-1:] != (self.card.width,):
+            raise Refusal(
+                f"The probe reads vectors of width {self.card.width}, not an array of shape {features.shape}."
+            )
+        if not np.isfinite(features).all():
+            raise Refusal("The vectors to score hold NaN or infinite values.")
+        dims = np.flatnonzero(self.tensors["weights"])
+        return ((features[..., dims] - self.tensors["centre"][dims]) * self.tensors["weights"][dims]).sum(-1)
+
+    def probabilities(self, features_ND: ArrayLike) -> np.ndarray:
+        slope, offset = self.tensors["calibration"]
+        return sigmoid(slope * self.logits(features_ND).astype(np.float64) + offset)
+
+    def score(self, vectors_TD: ArrayLike, turns_T: ArrayLike) -> float | None:
+        """The probability for a trace, from its vectors at the site so far, oldest first, pooled as in training.
+
+        None until there is a vector to go by.
+        """
+        vectors, settings = np.asarray(vectors_TD, np.float32), self.card.settings
+        if settings.up_to_turn is not None:
+            vectors = vectors[np.asarray(turns_T) <= settings.up_to_turn]
+        return float(self.probabilities(pooled(vectors, settings.pooling))) if len(vectors) else None
+
+    def save(self, folder: Path) -> None:
+        _check_destination(folder, self.card.label)
+        folder.mkdir(parents=True, exist_ok=True)
+        tensors = safetensors.numpy.save({name: np.ascontiguousarray(value) for name, value in self.tensors.items()})
+        header = {"format_version": FORMAT_VERSION, "tensors_sha256": hashlib.sha256(tensors).hexdigest()}
+        files = {TENSOR_FILE: tensors, CARD_FILE: json.dumps(header | self.card.model_dump(), indent=2).encode()}
+        # Both are written before either is put in place, so a full disk leaves an older probe whole.
+        for name, content in files.items():
+            (folder / f".{name}.partial").write_bytes(content)
+        for name in files:
+            (folder / f".{name}.partial").replace(folder / name)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Open a probe's folder, or either file in it."""
+        folder = path.parent if path.name in (CARD_FILE, TENSOR_FILE) else path
+        try:
+            fields = dict(json.loads((folder / CARD_FILE).read_bytes()))
+            tensors = (folder / TENSOR_FILE).read_bytes()
+            if (version := fields.pop("format_version", None)) != FORMAT_VERSION:
+                raise ValueError(f"it has format {version}, and this version reads {FORMAT_VERSION}")
+            if fields.pop("tensors_sha256", None) != hashlib.sha256(tensors).hexdigest():
+                raise ValueError(f"{TENSOR_FILE} is damaged, or is not the one {CARD_FILE} was saved with")
+            return cls(ProbeCard.model_validate(fields), safetensors.numpy.load(tensors))
+        except (OSError, TypeError, ValueError) as error:
+            raise Refusal(f"{folder} cannot be read as a probe: {error}") from error
+
+
+def direction_key(kind: DirectionKind) -> str:
+    # Under its plain name the probe's own direction makes probe.safetensors a direction file too.
+    return "direction" if kind == "probe" else f"direction_{kind}"
+
+
+def _check_destination(folder: Path, label: str) -> None:
+    """A probe may replace an older one for its label, and nothing else."""
+    if folder.is_file():
+        raise Refusal(f"{folder} is a file, and a probe is saved as a folder.")
+    if (folder / CARD_FILE).exists() and (held := Probe.load(folder).card.label) != label:
+        raise Refusal(f"{folder} holds a probe for {held!r}. Save the one for {label!r} in another folder.")

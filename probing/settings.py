@@ -1,0 +1,27 @@
+"""What a probe analysis can be asked for."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt
+
+Pooling = Literal["mean", "first", "last", "each"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class ProbeSettings(Record):
+    label: str | None = Field(None, description="The label to predict. Needed if there are several.")
+    threshold: FiniteFloat | None = Field(None, description="For a numeric label: values from here up are positive.")
+    layers: tuple[int, ...] = Field((), description="Sweep only these layers.")
+    positions: tuple[str, ...] = Field((), description="Sweep only these positions.")
+    k: tuple[PositiveInt, ...] = Field((5, 10, 20, 50, 100, 200), min_length=1, description="Dimensions per probe.")
+    pooling: Pooling = Field("mean", description="How a trace's vectors become a sample. Per-call labels use each.")
+    up_to_turn: int | None = Field(None, ge=0, description="Use turns 0 to this one only.")
+    split: Literal["instance", "group"] = Field("instance", description="With group, each fold leaves one group out.")
+    folds: int = Field(4, ge=2, le=20, description="Folds when splitting by instance.")
+    draws: int = Field(20, ge=1, le=1000, description="Random-K draws.")
+    permutations: int = Field(199, ge=19, le=100_000, description="The most permutations to run.")
+    compare: Literal["none", "best", "all"] = Field("best", description="The sites that also get L1 and PCA-K probes.")
+    seed: int = Field(0, ge=0, description="Seed of folds, draws, permutations and intervals.")
