@@ -43,7 +43,9 @@ FAMILIES = {
 def tiny_config(family, vocab_size=256, **changes):
     ids = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     # Weights larger than the usual 0.02 make attention sharp, so that a wrong key or position shows.
-    return AutoConfig.for_model(family, vocab_size=vocab_size, initializer_range=0.1, **FAMILIES[family] | ids | changes)
+    return AutoConfig.for_model(
+        family, vocab_size=vocab_size, initializer_range=0.1, **FAMILIES[family] | ids | changes
+    )
 
 
 def tiny_model(family, vocab_size=256, seed=0, **changes):

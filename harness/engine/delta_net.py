@@ -1,0 +1,74 @@
+"""A Gated DeltaNet mixer over packed sequences.
+
+The stock mixer keeps one state for each row of a padded batch. This one uses its projections and norm, and takes
+each span's convolution history and recurrent state from that sequence's slot.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+from harness.engine.batch import Batch
+from harness.engine.kernels import Kernels
+
+
+class PackedDeltaNet:
+    def __init__(self, mixer: Any, kernels: Kernels) -> None:
+        self.mixer = mixer
+        self.kernels = kernels
+        self.taps_WC = mixer.conv1d.weight[:, 0].T.float().contiguous()
+        self.rate_H = -mixer.A_log.float().exp()
+        self.convolve = kernels.fuse(_convolve)
+        self.split = kernels.fuse(_split)
+
+    def __call__(self, hidden_states: Tensor, batch: Batch, **_: Any) -> Tensor:
+        mixer, index, hidden_TD = self.mixer, batch.index, hidden_states[0]
+        history_SWC = batch.cache.conv[mixer.layer_idx]
+        mixed_TC, tails_NWC = self.convolve(
+            mixer.in_proj_qkv(hidden_TD), history_SWC, self.taps_WC, index["slots"], index["taps"], index["tails"]
+        )
+        history_SWC.index_copy_(0, index["slots"], tails_NWC)
+        query, key, value = mixed_TC.split([mixer.key_dim, mixer.key_dim, mixer.value_dim], dim=-1)
+        inputs = self.split(
+            query.unflatten(-1, (mixer.num_k_heads, -1)),
+            key.unflatten(-1, (mixer.num_k_heads, -1)),
+            value.unflatten(-1, (mixer.num_v_heads, -1)),
+            mixer.in_proj_a(hidden_TD),
+            mixer.in_proj_b(hidden_TD),
+            self.rate_H,
+            mixer.dt_bias,
+        )
+        output_THV = self.kernels.delta_rule(*inputs, batch.cache.recurrent[mixer.layer_idx], batch)
+        gated = mixer.norm(output_THV.view(-1, mixer.head_v_dim), mixer.in_proj_z(hidden_TD).view(-1, mixer.head_v_dim))
+        return mixer.out_proj(gated.view(1, len(hidden_TD), -1))
+
+
+def _convolve(
+    input_TC: Tensor, history_SWC: Tensor, weight_WC: Tensor, slots_N: Tensor, taps_TW: Tensor, tails_NW: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The causal convolution of each span, continued from its history; and the history that it leaves."""
+    rows = torch.cat([history_SWC[slots_N].flatten(0, 1), input_TC])
+    total = rows.index_select(0, taps_TW[:, 0]) * weight_WC[0]
+    for tap in range(1, len(weight_WC)):
+        total.addcmul_(rows.index_select(0, taps_TW[:, tap]), weight_WC[tap])
+    return silu(total).to(input_TC.dtype), rows[tails_NW]
+
+
+def _split(
+    query: Tensor, key: Tensor, value: Tensor, decay_TH: Tensor, write_TH: Tensor, rate_H: Tensor, bias_H: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Unit queries and keys, values, the log of the state's decay, and the strength of the write."""
+    return (
+        _unit(query),
+        _unit(key),
+        value.contiguous(),
+        rate_H * softplus(decay_TH.float() + bias_H),
+        write_TH.sigmoid(),
+    )
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    exact = vectors.float()
+    return (exact * (exact.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).to(vectors.dtype)

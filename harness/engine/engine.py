@@ -1,0 +1,157 @@
+"""The engine: it serves the requests of many sequences with one forward pass after another."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterable
+from collections.abc import Sequence as Items
+from importlib.metadata import version
+from itertools import count
+from typing import Any
+
+import psutil
+import torch
+
+from agents.errors import InfrastructureError, UserError
+from harness.engine.cache import Cache
+from harness.engine.executor import Executor
+from harness.engine.interventions import Intervention
+from harness.engine.kernels import Kernels, kernels_for
+from harness.engine.loading import blocks_of, check_supported, fingerprint
+from harness.engine.model import PackedModel
+from harness.engine.options import EngineOptions
+from harness.engine.sampler import FAILED, draw
+from harness.engine.scheduler import Scheduler
+from harness.engine.self_check import SelfCheck
+from harness.engine.sequence import Compute, Draw, Request, Score, Sequence
+
+
+class Engine:
+    """Runs `model` for any number of sequences, capturing the outputs of the blocks `layers` where they ask for it.
+
+    Await a sequence's methods in any asyncio loop: the engine steps for as long as a request is open.
+    It checks its kernels against the stock forward pass before it serves anything.
+    """
+
+    def __init__(
+        self, model: Any, layers: Items[int] = (), options: EngineOptions | None = None, kernels: Kernels | None = None
+    ) -> None:
+        check_supported(model.config)
+        options = options or EngineOptions()
+        self.stock_model = model
+        self.device: torch.device = model.device
+        self.width: int = model.config.hidden_size
+        self.vocab_size: int = model.config.vocab_size
+        self.max_context: int = model.config.max_position_embeddings
+        self.max_sequences = options.max_sequences
+        self.block_count = len(blocks_of(model))
+        self.layers = list(layers)
+        if wrong := [layer for layer in layers if not 0 <= layer < self.block_count]:
+            raise UserError(f"no layer {wrong[0]}: the model has layers 0 to {self.block_count - 1}")
+        self.births = count()
+        self.stats: Counter[str] = Counter()
+        """Counts of steps, computed_tokens, shared_tokens, sampled_tokens and evictions."""
+        self._open: dict[Sequence, asyncio.Future[None]] = {}
+        self._stepper: asyncio.Task[None] | None = None
+
+        on_gpu = self.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(self.device)
+        check = SelfCheck(model)
+        swap_gb = on_gpu * psutil.virtual_memory().available / 2e9 if options.swap_gb is None else options.swap_gb
+        step_tokens = options.step_tokens or (4096 if on_gpu else 512)
+        self.cache = Cache(model, options)
+        self.scheduler = Scheduler(self.cache, options.max_sequences, step_tokens, int(swap_gb * 1e9), self.stats)
+        self.executor: Executor = check.first_exact([kernels] if kernels else kernels_for(model), self)
+        self.model: PackedModel = self.executor.model
+
+    def sequence(self, interventions: Iterable[Intervention] = ()) -> Sequence:
+        sequence = Sequence(self)
+        for intervention in interventions:
+            sequence.intervene(intervention)
+        return sequence
+
+    def environment(self) -> dict[str, str]:
+        """What the values of activations depend on, besides the tokens."""
+        return {
+            "weights": fingerprint(self.stock_model),
+            "dtype": str(self.stock_model.dtype).removeprefix("torch."),
+            "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu",
+            "kernels": self.model.kernels.name,
+            "torch": version("torch"),
+            "transformers": version("transformers"),
+        }
+
+    async def serve(self, sequence: Sequence, request: Request) -> None:
+        """Return when the request is met."""
+        sequence.check_idle()
+        sequence.request = request
+        if not sequence.reached:
+            self.scheduler.prefixes.announce(sequence)
+        self._open[sequence] = asyncio.get_running_loop().create_future()
+        if self._stepper is None or self._stepper.done():
+            self._stepper = asyncio.create_task(self._step_while_needed())
+        try:
+            await self._open[sequence]
+        finally:
+            sequence.request = sequence.prefix = None
+            del self._open[sequence]
+
+    async def _step_while_needed(self) -> None:
+        while self._open:
+            if waiting := [sequence for sequence, future in self._open.items() if not future.done()]:
+                try:
+                    self._step(sorted(waiting, key=lambda sequence: sequence.order))
+                except Exception as error:
+                    # A pass that broke midway may have advanced some layers' state and not others'.
+                    for sequence in waiting:
+                        self._fail(sequence, error)
+                    self.scheduler.release_prefixes()
+            await asyncio.sleep(0)
+
+    def _step(self, waiting: list[Sequence]) -> None:
+        for sequence in waiting:
+            if sequence.goal > self.scheduler.capacity:
+                message = f"the cache holds {self.scheduler.capacity:,} tokens and one sequence needs {sequence.goal:,}"
+                self._fail(sequence, InfrastructureError(f"out of memory: {message}"))
+        waiting = [sequence for sequence in waiting if not self._open[sequence].done()]
+        self.executor.score_last_outputs(waiting)
+        if spans := self.scheduler.plan(sequence for sequence in waiting if sequence.reached < sequence.goal):
+            self.executor.run(spans)
+            self.stats.update(steps=1, computed_tokens=sum(span.stop - span.start for span in spans))
+        drawing = []
+        for sequence in waiting:
+            match sequence.request:
+                case Draw() as request if sequence.reached == sequence.goal:
+                    drawing.append((sequence, request))
+                case Compute() | Score() if sequence.reached >= sequence.goal:
+                    self._open[sequence].set_result(None)
+        if drawing:
+            self._draw(drawing)
+
+    @torch.inference_mode()
+    def _draw(self, drawing: list[tuple[Sequence, Draw]]) -> None:
+        logits_BV = self.model.logits(torch.stack([sequence.last_output for sequence, _ in drawing]))
+        indices = [len(sequence.tokens) for sequence, _ in drawing]
+        tokens = draw(logits_BV, [request.sampling for _, request in drawing], indices)
+        self.stats["sampled_tokens"] += len(tokens)
+        for (sequence, request), index, token in zip(drawing, indices, tokens, strict=True):
+            if token == FAILED:
+                self._fail(sequence, InfrastructureError(f"token {index} cannot be drawn: no logit is finite"))
+                continue
+            sampling = request.sampling
+            sequence.tokens.append(token)
+            if sampling.constraint:
+                sampling.constraint.advance(token)
+            if sampling.watch and sampling.watch(index, token):
+                sequence.hold(index - 1, sequence.last_residual)
+            full = index + 1 >= min(request.start + sampling.max_tokens, self.max_context)
+            late = sampling.deadline is not None and time.monotonic() > sampling.deadline
+            if token in sampling.stop_ids or full or late:
+                self._open[sequence].set_result(None)
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        self.scheduler.release(sequence)
+        if not self._open[sequence].done():
+            out_of_memory = isinstance(error, torch.OutOfMemoryError)
+            self._open[sequence].set_exception(InfrastructureError(str(error)) if out_of_memory else error)

@@ -1,0 +1,114 @@
+"""Paged attention in Triton. torch's own variable-length kernels have no float32 and, before 2.13, no pages."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from harness.engine.batch import Batch
+from harness.engine.cache import PAGE
+
+PROGRAMS = 1024
+"""Decoding has few queries, so each one's history is split until about this many programs share the work."""
+DECODE = {"BLOCK_Q": 16, "BLOCK_K": 64, "num_warps": 4, "num_stages": 2}
+PREFILL = {"BLOCK_Q": 64, "BLOCK_K": 32, "num_warps": 4, "num_stages": 2}
+FLOAT32 = {"BLOCK_Q": 16, "BLOCK_K": 16, "num_warps": 4, "num_stages": 1}
+
+
+def paged_attention(
+    query_THD: Tensor, keys_PHDS: Tensor, values_PHSD: Tensor, batch: Batch, scale: float, window: int | None
+) -> Tensor:
+    query_THD = query_THD.contiguous()
+    output_THD = torch.empty_like(query_THD)
+    _, heads, size = query_THD.shape
+    kv_heads, layout, index = keys_PHDS.shape[1], batch.layout, batch.index
+    group, width = heads // kv_heads, triton.next_power_of_2(size)
+
+    def launch(first: int, counts: list[int], target: Tensor, splits: int, tiles: dict[str, int]) -> None:
+        tiles = FLOAT32 if query_THD.dtype == torch.float32 else tiles
+        grid = (triton.cdiv(max(counts) * group, tiles["BLOCK_Q"]) * splits, kv_heads, len(counts))
+        _attend[grid](
+            query_THD, keys_PHDS, values_PHSD, target, index["starts"], index["lengths"], index["table"],
+            index["table"].shape[1], first, splits, scale * 1.4426950408889634, window or 1 << 30,
+            KV_HEADS=kv_heads, GROUP=group, SIZE=size, WIDTH=width, PAGE=PAGE, PARTIAL=target is not output_THD, **tiles,
+        )  # fmt: skip
+
+    if singles := layout.singles:
+        splits = min(max(PROGRAMS // (singles * kv_heads), 1), 64)
+        partial_THSD = query_THD.new_empty(singles, heads, splits, size + 16, dtype=torch.float32)
+        launch(0, [1] * singles, partial_THSD, splits, DECODE)
+        _merge[(singles * heads,)](partial_THSD, output_THD, splits, SIZE=size, WIDTH=width, MAX_SPLITS=64)
+    if counts := layout.counts[singles:]:
+        launch(singles, counts, output_THD, 1, PREFILL)
+    return output_THD
+
+
+@triton.jit(
+    do_not_specialize=["table_width", "first_span", "splits"],
+    do_not_specialize_on_alignment=["starts", "lengths", "table"],
+)
+def _attend(
+    queries, keys, values, outputs, starts, lengths, table, table_width, first_span, splits, scale_log2, window,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
+    PARTIAL: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
+    """One tile of a span's (token, query head) pairs that share a key head, over one split of their history.
+
+    If PARTIAL, each output row is followed by the log2 of its softmax denominator, for `_merge`.
+    """
+    tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
+    kv_head, span = tl.program_id(1), first_span + tl.program_id(2)
+    start = tl.load(starts + span).to(tl.int32)
+    count = tl.load(starts + span + 1).to(tl.int32) - start
+    if tile * BLOCK_Q >= count * GROUP:
+        return
+    before = tl.load(lengths + span).to(tl.int32) - count
+
+    pairs, dims, offsets = tile * BLOCK_Q + tl.arange(0, BLOCK_Q), tl.arange(0, WIDTH), tl.arange(0, BLOCK_K)
+    token = pairs // GROUP
+    rows = ((start + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + pairs % GROUP
+    real = (token < count)[:, None] & (dims < SIZE)[None, :]
+    query = tl.load(queries + rows[:, None] * SIZE + dims[None, :], mask=real, other=0.0)
+
+    low = tl.maximum(before + tile * BLOCK_Q // GROUP - window + 1, 0) // BLOCK_K
+    high = tl.cdiv(before + tl.minimum((tile * BLOCK_Q + BLOCK_Q - 1) // GROUP + 1, count), BLOCK_K)
+    share = tl.cdiv(high - low, splits)
+    peak = tl.full([BLOCK_Q], -1e30, tl.float32)
+    mass = tl.zeros([BLOCK_Q], tl.float32)
+    total = tl.zeros([BLOCK_Q, WIDTH], tl.float32)
+    for block in range(low + split * share, tl.minimum(low + (split + 1) * share, high)):
+        page = tl.load(table + span * table_width + block // (PAGE // BLOCK_K))
+        base = (page * KV_HEADS + kv_head) * (SIZE * PAGE)
+        within = block % (PAGE // BLOCK_K) * BLOCK_K + offsets
+        key = tl.load(keys + base + dims[:, None] * PAGE + within[None, :], mask=(dims < SIZE)[:, None], other=0.0)
+        value = tl.load(values + base + within[:, None] * SIZE + dims[None, :], mask=(dims < SIZE)[None, :], other=0.0)
+        age = (before + token)[:, None] - (block * BLOCK_K + offsets)[None, :]
+        scores = tl.dot(query, key, input_precision="ieee") * scale_log2
+        scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        mass = mass * shrink + tl.sum(weights, 1)
+        total = tl.dot(weights.to(value.dtype), value, total * shrink[:, None], input_precision="ieee")
+        peak = new_peak
+
+    mass = tl.maximum(mass, 1e-30)  # a split can be empty
+    result = (total / mass[:, None]).to(outputs.dtype.element_ty)
+    if PARTIAL:
+        targets = outputs + (rows * splits + split) * (SIZE + 16)
+        tl.store(targets + SIZE, peak + tl.log2(mass), mask=token < count)
+    else:
+        targets = outputs + rows * SIZE
+    tl.store(targets[:, None] + dims[None, :], result, mask=real)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(partials, outputs, splits, SIZE: tl.constexpr, WIDTH: tl.constexpr, MAX_SPLITS: tl.constexpr) -> None:
+    row, split, dims = tl.program_id(0), tl.arange(0, MAX_SPLITS), tl.arange(0, WIDTH)
+    sources = partials + (row * splits + split) * (SIZE + 16)
+    log_mass = tl.load(sources + SIZE, mask=split < splits, other=float("-inf"))
+    weights = tl.exp2(log_mass - tl.max(log_mass, 0))
+    parts = tl.load(
+        sources[:, None] + dims[None, :], mask=(split < splits)[:, None] & (dims < SIZE)[None, :], other=0.0
+    )
+    result = tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(outputs + row * SIZE + dims, result.to(outputs.dtype.element_ty), mask=dims < SIZE)

@@ -1,0 +1,100 @@
+"""Loads a stock transformers model, and refuses those that the engine cannot run exactly."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from agents.errors import UserError
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+FAMILIES = {
+    "gemma3_text",
+    "gpt2",
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+}
+WRAPPERS = {"qwen3_5", "qwen3_5_moe"}
+UNSUPPORTED_SETTINGS = (
+    "add_cross_attention",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "use_bidirectional_attention",
+)
+
+
+def check_supported(config: Any) -> None:
+    name = config.model_type
+    if name not in FAMILIES:
+        raise UserError(f"cannot run the {name!r} architecture exactly; supported: {', '.join(sorted(FAMILIES))}")
+    for setting in UNSUPPORTED_SETTINGS:
+        if getattr(config, setting, None):
+            raise UserError(f"cannot run a {name!r} model with {setting} exactly")
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *rope.values()):
+        if isinstance(parameters, dict) and (kind := parameters.get("rope_type")) in ("dynamic", "longrope"):
+            # These rescale all positions by the longest one, so a cached key would depend on what follows it.
+            raise UserError(f"cannot run a {name!r} model with {kind!r} rotary scaling exactly")
+
+
+def load_model(
+    name: str,
+    dtype: str | None = None,
+    device: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """Load a causal language model from the hub or a folder; of a multimodal checkpoint, its text model.
+
+    The default device is the GPU if there is one. The default dtype is the checkpoint's, except on a CPU with no
+    instructions for it, where float32 is many times faster.
+    """
+    if dtype is not None and dtype not in DTYPES:
+        raise UserError(f"unknown dtype {dtype!r}; choose from {', '.join(DTYPES)}")
+    place = _device(device)
+    source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+    try:
+        config = AutoConfig.from_pretrained(name, **source)
+        text_config = config.get_text_config() if config.model_type in WRAPPERS else config
+        check_supported(text_config)
+        precision = DTYPES[dtype] if dtype else _default_dtype(text_config.dtype or config.dtype, place)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=precision, device_map=place, use_safetensors=True, output_loading_info=True, **source
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot load model {name!r}: {error}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"model {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+    return model.eval().requires_grad_(False)
+
+
+def _device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    choices = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
+    if name not in choices:
+        raise UserError(f"device {name!r} is not available; choose from {', '.join(choices)}")
+    return torch.device(name)
+
+
+def _default_dtype(stored: torch.dtype | None, device: torch.device) -> torch.dtype:
+    native = device.type == "cuda" or (stored == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    return stored if stored in DTYPES.values() and stored and native else torch.float32
+
+
+def blocks_of(model: Any) -> nn.ModuleList:
+    """The decoder blocks: layer L is the output of the one at index L."""
+    return model.base_model.h if model.config.model_type == "gpt2" else model.base_model.layers
+
+
+def fingerprint(model: Any) -> str:
+    """A hash of 1,024 evenly spaced values of every weight, rounded to bfloat16 so that it holds across dtypes."""
+    samples = [weight.flatten()[:: max(weight.numel() // 1024, 1)].bfloat16() for weight in model.parameters()]
+    return hashlib.sha256(torch.cat(samples).detach().float().cpu().numpy().tobytes()).hexdigest()[:16]

@@ -1,0 +1,70 @@
+"""Draws tokens with noise that depends on a sequence's seed and the token's index alone.
+
+A draw is a race of exponential clocks, first among blocks of the vocabulary and then within the winning block. That
+is exact, and needs hundreds of random numbers instead of one for every token. Unlike a walk along the cumulative
+distribution, it gives the same token for nearly equal distributions, so rounding does not make a trace diverge and
+a steered branch leaves its parent only where the steering matters.
+
+Top-p needs no sort: a token outside the nucleus is drawn again from among the more probable ones, which leaves
+the distribution within the nucleus unchanged. Tokens that tie at its edge are all inside.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from agents.context import Sampling
+
+BLOCK = 256
+FAILED = -1
+"""In the place of a token, when the logits were not finite or a constraint allowed nothing."""
+
+
+def draw(logits_BV: Tensor, samplings: list[Sampling], indices: list[int]) -> list[int]:
+    """One token for each row. `logits_BV` is overwritten."""
+    device = logits_BV.device
+    for row, sampling in enumerate(samplings):
+        if sampling.constraint:
+            allowed = sampling.constraint.allowed()[: logits_BV.shape[1]]
+            logits_BV[row, len(allowed) :] = -torch.inf
+            logits_BV[row, : len(allowed)].masked_fill_(torch.from_numpy(~allowed).to(device), -torch.inf)
+        if sampling.temperature == 0:
+            best = logits_BV[row].max(0, keepdim=True)
+            logits_BV[row].fill_(-torch.inf).scatter_(0, best.indices, best.values)
+        elif sampling.temperature != 1:
+            logits_BV[row] /= sampling.temperature
+    probs_BV = logits_BV.softmax(-1)
+    if short := -probs_BV.shape[1] % BLOCK:
+        probs_BV = pad(probs_BV, (0, short))
+
+    tokens, rows, attempt = [FAILED] * len(samplings), list(range(len(samplings))), 0
+    while rows:
+        size = probs_BV.shape[1] // BLOCK + BLOCK
+        noise = np.stack([_clocks(samplings[row].seed, indices[row], attempt, size) for row in rows])
+        token_B = _race(probs_BV, torch.from_numpy(noise).to(device, non_blocking=True))
+        chosen_B1 = probs_BV.gather(1, token_B[:, None])
+        probs_BV = probs_BV * (probs_BV > chosen_B1)
+        results = torch.stack([token_B.double(), chosen_B1[:, 0].double(), probs_BV.sum(1).double()], 1).tolist()
+        again = []
+        for place, (row, (token, probability, mass_above)) in enumerate(zip(rows, results, strict=True)):
+            if samplings[row].top_p < 1 and mass_above >= samplings[row].top_p and mass_above > 0:
+                again.append(place)
+            elif probability > 0:
+                tokens[row] = int(token)
+        rows, attempt = [rows[place] for place in again], attempt + 1
+        if rows:
+            probs_BV = probs_BV[again]
+    return tokens
+
+
+def _clocks(seed: int, index: int, attempt: int, size: int) -> np.ndarray:
+    generator = np.random.Generator(np.random.Philox(key=seed, counter=[0, attempt, index, 0]))
+    return generator.standard_exponential(size).astype(np.float32)
+
+
+def _race(probs_BV: Tensor, clocks_BC: Tensor) -> Tensor:
+    blocks_BNK = probs_BV.view(len(probs_BV), -1, BLOCK)
+    block_B = (blocks_BNK.sum(-1) / clocks_BC[:, BLOCK:]).argmax(-1)
+    within_BK = blocks_BNK.gather(1, block_B[:, None, None].expand(-1, 1, BLOCK))[:, 0]
+    return block_B * BLOCK + (within_BK / clocks_BC[:, :BLOCK]).argmax(-1)

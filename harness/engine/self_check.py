@@ -1,0 +1,69 @@
+"""Compares the engine's kernels with the stock forward pass before anything is recorded with them."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from agents.errors import InfrastructureError
+from harness.engine.executor import Executor
+from harness.engine.graphs import WARM_UP
+from harness.engine.kernels import Kernels
+from harness.engine.scheduler import Span
+
+if TYPE_CHECKING:
+    from harness.engine.engine import Engine
+
+PROMPT, STEPS = 70, WARM_UP + 3
+STOPS = [40, PROMPT, *range(PROMPT + 1, PROMPT + STEPS + 1)]
+"""Two spans, the second crossing a page, then enough single tokens that most of them replay a graph."""
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+"""Relative error of the model's output. Rounding stays well below it; a wrong cache or mask gives about 1."""
+
+
+class SelfCheck:
+    @torch.no_grad()
+    def __init__(self, model: Any) -> None:
+        """Run the stock pass. This comes before the cache takes the device's free memory."""
+        self._model = model
+        self._tokens = torch.randint(
+            min(model.config.vocab_size, 2000), (STOPS[-1],), generator=torch.Generator().manual_seed(0)
+        )
+        output_TD = model.base_model(self._tokens[None].to(model.device), use_cache=False).last_hidden_state[0]
+        self._expected_SD = output_TD[[stop - 1 for stop in STOPS]].float()
+
+    def first_exact(self, candidates: list[Kernels], engine: "Engine") -> Executor:
+        """An executor with the first kernels that pass."""
+        for kernels in candidates:
+            try:
+                executor = Executor(self._model, engine.layers, kernels, engine.cache)
+                error = self._error(self._outputs(executor, engine))
+            except Exception as fault:  # a compiler or driver can fail in any way
+                if kernels is candidates[-1]:
+                    raise
+                problem = f"the {kernels.name} kernels failed: {fault}"
+            else:
+                if error <= TOLERANCE[self._model.dtype]:
+                    return executor
+                problem = f"the {kernels.name} kernels differ from the stock forward pass by {error:.2g} (relative)"
+            if kernels is not candidates[-1]:
+                logging.getLogger(__name__).warning("%s; trying slower ones", problem)
+        raise InfrastructureError(f"cannot run this {self._model.config.model_type} model exactly: {problem}")
+
+    def _outputs(self, executor: Executor, engine: "Engine") -> Tensor:
+        sequence, allocation, outputs = engine.sequence(), engine.cache.allocate(), []
+        sequence.append(self._tokens.tolist())
+        try:
+            engine.cache.grow(allocation, STOPS[-1])
+            for stop in STOPS:
+                executor.run([Span(sequence, allocation, allocation.length, stop)])
+                outputs.append(sequence.last_output)
+        finally:
+            engine.cache.release(allocation)
+        return torch.stack(outputs).float()
+
+    def _error(self, outputs_SD: Tensor) -> float:
+        errors_S = (outputs_SD - self._expected_SD).norm(dim=-1) / self._expected_SD.norm(dim=-1)
+        # The second largest: in a mixture of experts, rounding can send one token to another expert.
+        return float(errors_S.nan_to_num(torch.inf).topk(2).values[-1])

@@ -1,0 +1,46 @@
+"""An uncached transformers forward pass with ordinary hooks: the reference that the engine must equal."""
+
+import asyncio
+import random
+
+import torch
+
+
+def plain_pass(model, tokens, edits=()):
+    """Residuals [tokens, blocks, width] and log-probabilities [tokens, vocabulary], on the CPU.
+
+    An edit is (layer, token slice, function of the block's input and output rows).
+    """
+    blocks = model.transformer.h if hasattr(model, "transformer") else model.model.layers
+    residuals = []
+
+    def hook(_block, inputs, output):
+        output = output.clone()
+        for layer, rows, change in edits:
+            if layer == len(residuals):
+                output[0, rows] = change(inputs[0][0, rows].cpu(), output[0, rows].cpu()).to(output)
+        residuals.append(output[0].cpu())
+        return output
+
+    handles = [block.register_forward_hook(hook) for block in blocks]
+    with torch.no_grad():
+        logits = model(torch.tensor([list(tokens)], device=model.device), use_cache=False).logits[0]
+    for handle in handles:
+        handle.remove()
+    return torch.stack(residuals, dim=1), logits.float().log_softmax(-1).cpu()
+
+
+def relative_error(actual, expected):
+    """The largest over all vectors."""
+    return float(((actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)).max())
+
+
+def random_tokens(count, seed, vocab_size=256):
+    return random.Random(seed).choices(range(vocab_size), k=count)
+
+
+def together(*coroutines):
+    async def gather():
+        return await asyncio.gather(*coroutines)
+
+    return asyncio.run(gather())
