@@ -59,7 +59,7 @@ class Cache:
         )
         budget = int(options.memory_gb * 1e9) if options.memory_gb else _free_memory(device)
         wanted = options.max_sequences + SPARE_SLOTS
-        # A third of the budget at most goes to slots: long contexts need the rest. Without recurrent layers they are free.
+        # Slots get a third of the budget at most: long contexts need the rest. Without recurrent layers they are free.
         slots = 1 + (max(min(wanted, budget // 3 // self.slot_bytes), 2) if linear else 4096 + wanted)
         pages = (budget - slots * self.slot_bytes) // max(self.page_bytes, 1)
         pages = min(pages, wanted * pages_for(config.max_position_embeddings), 1 << 18)

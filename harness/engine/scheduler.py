@@ -45,7 +45,7 @@ class Scheduler:
             work = self._next_work(sequence)
             if work in spans:
                 continue
-            # Prefixes are cheap to make again. Among sequences only age decides, so that none are traded back and forth.
+            # Only age decides who is evicted, so that no two sequences are traded back and forth.
             younger_than = sequence.order if work.allocation else None
             allocation = self._reserve(work, spans, younger_than, headroom=bool(spans))
             if allocation is None:

@@ -1,6 +1,7 @@
 """Compares the engine's kernels with the stock forward pass before anything is recorded with them."""
 
 import logging
+import random
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,28 +11,25 @@ from agents.errors import InfrastructureError
 from harness.engine.executor import Executor
 from harness.engine.graphs import WARM_UP
 from harness.engine.kernels import Kernels
+from harness.engine.reference import plain_output
 from harness.engine.scheduler import Span
 
 if TYPE_CHECKING:
     from harness.engine.engine import Engine
 
-PROMPT, STEPS = 70, WARM_UP + 3
-STOPS = [40, PROMPT, *range(PROMPT + 1, PROMPT + STEPS + 1)]
-"""Two spans, the second crossing a page, then enough single tokens that most of them replay a graph."""
+PROMPT, STEPS = 80, WARM_UP + 3
+STOPS = [10, PROMPT, *range(PROMPT + 1, PROMPT + STEPS + 1)]
+"""A short span, a long one that crosses a page, then enough single tokens that most of them replay a graph."""
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 """Relative error of the model's output. Rounding stays well below it; a wrong cache or mask gives about 1."""
 
 
 class SelfCheck:
-    @torch.no_grad()
     def __init__(self, model: Any) -> None:
         """Run the stock pass. This comes before the cache takes the device's free memory."""
         self._model = model
-        self._tokens = torch.randint(
-            min(model.config.vocab_size, 2000), (STOPS[-1],), generator=torch.Generator().manual_seed(0)
-        )
-        output_TD = model.base_model(self._tokens[None].to(model.device), use_cache=False).last_hidden_state[0]
-        self._expected_SD = output_TD[[stop - 1 for stop in STOPS]].float()
+        self._tokens = random.Random(0).choices(range(min(model.config.vocab_size, 2000)), k=STOPS[-1])
+        self._expected_SD = plain_output(model, self._tokens)[[stop - 1 for stop in STOPS]].float()
 
     def first_exact(self, candidates: list[Kernels], engine: "Engine") -> Executor:
         """An executor with the first kernels that pass."""
@@ -53,7 +51,7 @@ class SelfCheck:
 
     def _outputs(self, executor: Executor, engine: "Engine") -> Tensor:
         sequence, allocation, outputs = engine.sequence(), engine.cache.allocate(), []
-        sequence.append(self._tokens.tolist())
+        sequence.append(self._tokens)
         try:
             engine.cache.grow(allocation, STOPS[-1])
             for stop in STOPS:

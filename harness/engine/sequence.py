@@ -88,9 +88,10 @@ class Sequence:
         """Add an intervention on tokens that are not computed yet."""
         if not 0 <= intervention.layer < self.engine.block_count:
             raise UserError(f"no layer {intervention.layer}: the model has layers 0 to {self.engine.block_count - 1}")
+        terms = intervention.terms(self.engine.width)
         if intervention.start < self.reached:
             raise UserError(f"cannot intervene from token {intervention.start}: {self.reached} are already computed")
-        self.interventions[intervention] = intervention.terms(self.engine.width).to(self.engine.device)
+        self.interventions[intervention] = terms.to(self.engine.device)
         self.applied[intervention] = {}
 
     async def sample(self, sampling: Sampling) -> list[int]:

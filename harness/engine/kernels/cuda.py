@@ -37,7 +37,7 @@ class CudaKernels:
         inputs = tuple(tensor.contiguous() for tensor in (query, key, value, decay, beta))
         output, layout = torch.empty_like(inputs[2]), batch.layout
         # A few tokens are done one by one before the chunked kernels have been launched.
-        stepped = layout.singles if self._chunked and layout.counts[-1] > 1 and len(value) > 256 else len(layout.counts)
+        stepped = layout.singles if self._chunked and layout.counts[-1] > 1 and len(value) > 64 else len(layout.counts)
         if stepped:
             recur(inputs, states, output, batch, stepped)
         if stepped < len(layout.counts):

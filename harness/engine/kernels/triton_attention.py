@@ -30,7 +30,8 @@ def paged_attention(
         _attend[grid](
             query_THD, keys_PHDS, values_PHSD, target, index["starts"], index["lengths"], index["table"],
             index["table"].shape[1], first, splits, scale * 1.4426950408889634, window or 1 << 30,
-            KV_HEADS=kv_heads, GROUP=group, SIZE=size, WIDTH=width, PAGE=PAGE, PARTIAL=target is not output_THD, **tiles,
+            KV_HEADS=kv_heads, GROUP=group, SIZE=size, WIDTH=width, PAGE=PAGE, PARTIAL=target is not output_THD,
+            **tiles,
         )  # fmt: skip
 
     if singles := layout.singles:
