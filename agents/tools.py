@@ -1,10 +1,17 @@
 """What an agent can call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from agents.trace import ToolResult
+
+Schema = Mapping[str, Any]
+
+
+def bare_schema(tool: Schema) -> Schema:
+    """A tool's name, description and parameters, without OpenAI's wrapper if it has one."""
+    return tool.get("function", tool)
 
 
 @dataclass(frozen=True)

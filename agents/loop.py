@@ -1,0 +1,205 @@
+"""The turn loop: prompt, reply, capture, tools, until the agent finishes or meets a limit."""
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+
+from agents.codec import ChatCodec
+from agents.context import Context, Sampling
+from agents.errors import UserError
+from agents.grammar import reply_constraint
+from agents.parser import Reply, parse_reply
+from agents.positions import Layout, Watcher, layout_of
+from agents.settings import AgentSettings
+from agents.syntax import ReplyError
+from agents.tools import Tool
+from agents.trace import Action, Call, Mark, Message, Position, StopReason, ToolResult, Trace, Turn
+from agents.vocabulary import clean_text
+
+__all__ = ["AgentSettings", "Episode"]
+
+
+class Episode:
+    """One attempt at one instance.
+
+    Between steps its whole state is the context's tokens, `turns`, `marks`, `invalid_replies` and `seconds`. The
+    tokens end with the last reply: its results are appended by the step that needs them.
+
+    With a `script`, its calls are forced through the model, one a turn. With `blocking`, tools run in a thread.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        codec: ChatCodec,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        settings: AgentSettings,
+        *,
+        seed: int = 0,
+        script: Sequence[Call] | None = None,
+        blocking: bool = True,
+    ) -> None:
+        self.context, self.codec, self.settings = context, codec, settings
+        self.messages, self.seed, self.script, self.blocking = tuple(messages), seed, script, blocking
+        self.tools = {tool.name: tool for tool in tools}
+        self.schemas = [tool.schema for tool in tools]
+        self.turns: list[Turn] = []
+        self.marks: list[Mark] = []
+        self.invalid_replies = 0
+        self.seconds = 0.0
+
+    async def run(self) -> Trace:
+        stop = self._stop_reason()
+        while stop is None:
+            stop = await self.step()
+        return self.trace(stop)
+
+    def trace(self, stop_reason: StopReason) -> Trace:
+        return Trace(
+            messages=self.messages,
+            token_ids=tuple(self.context.tokens),
+            turns=tuple(self.turns),
+            marks=tuple(self.marks),
+            stop_reason=stop_reason,
+        )
+
+    async def step(self) -> StopReason | None:
+        """Play one turn. Returns why the trace ends here, or None if it goes on."""
+        began = time.monotonic()
+        deadline = began + self.settings.max_seconds - self.seconds if self.settings.max_seconds else None
+        prompt = self._prompt()
+        forced = [] if self.script is None else self.codec.forced_reply(self.script[len(self.turns)])
+        if len(prompt) + max(len(forced), 1) > self._context_left():
+            return StopReason.CONTEXT_LIMIT
+
+        start = len(self.context.tokens) + len(prompt)
+        self.context.append(prompt, hold=[start - 1] if Position.LAST_PROMPT in self.settings.positions else [])
+        ids = forced or await self.context.sample(self._sampling(start, deadline))
+        reply = self._parse(ids)
+        layout = layout_of(self.codec, ids, start, len(reply.calls))
+        marks = layout.marks(len(self.turns), self.settings.positions)
+        indices = sorted({mark.token_index for mark in marks})
+        if forced:
+            self._check_faithful(reply)
+            self.context.append(forced, hold=indices)
+        await self.context.capture(indices)
+
+        actions = await self._act(reply, deadline)
+        self.turns.append(self._turn(reply, layout, actions))
+        self.marks += marks
+        self.invalid_replies = 0 if actions else self.invalid_replies + 1
+        self.seconds += time.monotonic() - began
+        return self._stop_reason()
+
+    def _prompt(self) -> list[int]:
+        if not self.turns:
+            return self.codec.opening(self.messages, self.schemas)
+        turn = self.turns[-1]
+        messages: list[Message] = [
+            {"role": "tool", "name": action.call.name, "content": action.result.output}
+            for action in turn.actions
+            if action.result
+        ]
+        if turn.feedback:
+            messages.append({"role": "user", "content": turn.feedback})
+        in_thinking = turn.truncated and turn.reasoning is not None and not turn.reasoning_closed
+        return self.codec.continuation(messages, self.context.tokens[-1], in_thinking=in_thinking)
+
+    def _sampling(self, start: int, deadline: float | None) -> Sampling:
+        settings = self.settings
+        constrained = settings.constrain and self.schemas
+        return Sampling(
+            max_tokens=int(min(settings.max_new_tokens, self._context_left(), self._tokens_left())),
+            stop_ids=self.codec.stop_ids,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            seed=self.seed,
+            constraint=reply_constraint(self.codec, self.schemas, settings.max_new_tokens) if constrained else None,
+            watch=Watcher(self.codec, start, settings.positions),
+            deadline=deadline,
+        )
+
+    def _parse(self, ids: Sequence[int]) -> Reply:
+        text, cut = self.codec.reply_text(ids), self.codec.is_cut(ids)
+        return parse_reply(text, self.schemas, in_thinking=self.codec.opens_thinking, truncated=cut)
+
+    def _check_faithful(self, reply: Reply) -> None:
+        """XML has no escapes, so a scripted value that holds its closing tags would be run cut short."""
+        wanted = (self.script or ())[len(self.turns)]
+        for key, value in reply.calls[0].arguments.items() if reply.calls else ():
+            if isinstance(value, str) and isinstance(wanted.arguments.get(key), str) and value != wanted.arguments[key]:
+                raise UserError(
+                    f"call {len(self.turns) + 1} of the script: this model's format cannot hold its {key!r}"
+                )
+
+    async def _act(self, reply: Reply, deadline: float | None) -> tuple[Action, ...]:
+        actions = []
+        finished = False
+        for parsed in reply.calls:
+            call, result = Call(name=parsed.name, arguments=parsed.arguments), None
+            if not finished and (deadline is None or time.monotonic() < deadline):
+                result = await self._call(call)
+                finished = result.final
+            actions.append(Action(call=call, result=result))
+        return tuple(actions)
+
+    async def _call(self, call: Call) -> ToolResult:
+        run = self.tools[call.name].run
+        result = await asyncio.to_thread(run, **call.arguments) if self.blocking else run(**call.arguments)
+        return result.model_copy(update={"output": clean_text(clip(result.output, self.settings.max_output_chars))})
+
+    def _turn(self, reply: Reply, layout: Layout, actions: tuple[Action, ...]) -> Turn:
+        return Turn(
+            start=layout.start,
+            end=layout.end,
+            reasoning=reply.reasoning,
+            reasoning_tokens=len(layout.reasoning),
+            reasoning_closed=reply.reasoning_closed,
+            content=reply.content,
+            actions=actions,
+            error=reply.error if self.tools or layout.cut else None,
+            feedback=self._feedback(reply) if self.tools else None,
+            truncated=layout.cut,
+        )
+
+    def _feedback(self, reply: Reply) -> str | None:
+        if reply.error is None:
+            return None if reply.calls else f"Your reply had no tool call. Call one of: {', '.join(self.tools)}."
+        if reply.error is ReplyError.CALL_IN_THINKING:
+            return reply.detail
+        return f"{reply.detail} " + (
+            f"Only the first {len(reply.calls)} call(s) ran." if reply.calls else "Nothing ran."
+        )
+
+    def _context_left(self) -> float:
+        return (self.settings.max_context or math.inf) - len(self.context.tokens)
+
+    def _tokens_left(self) -> float:
+        return (self.settings.max_trace_tokens or math.inf) - sum(turn.end - turn.start for turn in self.turns)
+
+    def _stop_reason(self) -> StopReason | None:
+        settings, last = self.settings, self.turns[-1] if self.turns else None
+        answered = last is not None and not self.tools
+        cut = last is not None and last.truncated
+        handed_in = last is not None and any(action.result and action.result.final for action in last.actions)
+        # In order of precedence: a limit that cut the reply comes before the invalid reply that it caused.
+        reasons = {
+            StopReason.FINISHED: handed_in or (answered and not cut),
+            StopReason.TIME_LIMIT: self.seconds >= (settings.max_seconds or math.inf),
+            StopReason.SCRIPT_END: self.script is not None and len(self.turns) >= len(self.script),
+            StopReason.CONTEXT_LIMIT: cut and self._context_left() <= 0,
+            StopReason.TOKEN_LIMIT: answered or self._tokens_left() <= 0,
+            StopReason.INVALID_REPLIES: self.invalid_replies >= settings.max_invalid_replies,
+            StopReason.TURN_LIMIT: len(self.turns) >= settings.max_turns,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def clip(text: str, limit: int) -> str:
+    """Keep `limit` characters, half from each end, and say how many were left out."""
+    if len(text) <= limit:
+        return text
+    head = limit // 2
+    return f"{text[:head]}\n[... {len(text) - limit} characters left out ...]\n{text[head - limit :]}"

@@ -1,0 +1,129 @@
+"""From the text of a reply to calls that fit their tools' schemas."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jsonschema import Draft202012Validator, validators
+from jsonschema.exceptions import best_match
+
+from agents.syntax import JSON, BadCall, ReplyError, WrittenCall, outline_reply
+from agents.tools import Schema, bare_schema
+
+MAX_DEPTH = 32
+MAX_DETAIL_CHARS = 400
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_WORDS = {"true": True, "false": False, "null": None, "none": None, "": None}
+# JSON Schema counts 3.0 as an integer, which a tool that indexes with it would not.
+_Validator = validators.extend(
+    Draft202012Validator,
+    type_checker=Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, value: type(value) is int),
+)
+
+
+@dataclass(frozen=True)
+class ParsedCall:
+    name: str
+    arguments: dict[str, Any]
+    offset: int
+    """Where the call's opening marker starts in the reply."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    calls: list[ParsedCall]
+    """The sound calls before the first error."""
+    error: ReplyError | None
+    detail: str | None
+    """The error, worded for the model."""
+    reasoning: str | None
+    reasoning_closed: bool
+    content: str
+    """What stands between the reasoning and the first of `calls`."""
+
+
+def parse_reply(text: str, tools: Iterable[Schema], *, in_thinking: bool = False, truncated: bool = False) -> Reply:
+    """Read the JSON and Qwen XML calls of one reply.
+
+    `tools` are JSON schemas, bare or in OpenAI's wrapper. `in_thinking` says that the prompt opened a reasoning
+    block, and `truncated` that the reply was cut before its end-of-turn token.
+    """
+    schemas = {tool["name"]: tool.get("parameters") or {} for tool in map(bare_schema, tools)}
+    outline = outline_reply(text, in_thinking=in_thinking, truncated=truncated)
+    calls, problem = [], outline.problem
+    if truncated:
+        problem = BadCall(ReplyError.TRUNCATED, "Your reply was cut off at the length limit. Be briefer.")
+    try:
+        for written in outline.calls:
+            calls.append(ParsedCall(written.name, _arguments(written, schemas), written.start))
+    except BadCall as error:
+        problem = problem if truncated else error
+    return Reply(
+        calls=calls,
+        error=problem.kind if problem else None,
+        detail=_shorten(str(problem)) if problem else None,
+        reasoning=text[outline.reasoning].strip() if outline.reasoning else None,
+        reasoning_closed=outline.reasoning_closed,
+        content=text[outline.body : calls[0].offset if calls else None].strip(),
+    )
+
+
+def _shorten(detail: str) -> str:
+    half = MAX_DETAIL_CHARS // 2
+    return detail if len(detail) <= MAX_DETAIL_CHARS else f"{detail[:half]}...{detail[-half:]}"
+
+
+def _bad(detail: str) -> BadCall:
+    return BadCall(ReplyError.BAD_ARGUMENT, detail)
+
+
+def _arguments(call: WrittenCall, schemas: Mapping[str, Schema]) -> dict[str, Any]:
+    if call.name not in schemas:
+        raise BadCall(ReplyError.UNKNOWN_TOOL, f"There is no tool {call.name!r}. The tools are: {', '.join(schemas)}.")
+    schema = schemas[call.name]
+    given = _from_text(call.arguments) if isinstance(call.arguments, str) else call.arguments
+    if not isinstance(given, dict):
+        raise _bad(f"The arguments of {call.name} must be an object of names and values.")
+    _check_storable(given)
+    validator = _Validator(schema)
+    properties = schema.get("properties", {})
+    arguments = {}
+    for key, value in given.items():
+        if key not in properties and not schema.get("additionalProperties"):
+            raise _bad(f"{call.name} has no argument {key!r}. It takes: {', '.join(properties) or 'none'}.")
+        fits = validator.evolve(schema=properties.get(key, {})).is_valid
+        if isinstance(value, str) and not fits(value):
+            typed = _from_text(value)
+            _check_storable(typed)
+            value = value if isinstance(typed, str) else typed
+        if value is not None or key in schema.get("required", ()) or fits(value):
+            arguments[key] = value
+    if error := best_match(validator.iter_errors(arguments)):
+        where = f"argument {error.absolute_path[0]!r}" if error.absolute_path else "arguments"
+        raise _bad(f"Bad {where} of {call.name}: {error.message}.")
+    return arguments
+
+
+def _from_text(text: str) -> Any:
+    """The value that text spells, or else the text."""
+    if (word := text.strip().lower()) in _WORDS:
+        return _WORDS[word]
+    try:
+        return JSON.decode(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _check_storable(value: Any, depth: int = 0) -> None:
+    if depth > MAX_DEPTH:
+        raise _bad(f"Arguments may nest at most {MAX_DEPTH} deep.")
+    if isinstance(value, str) and _SURROGATE.search(value):
+        raise _bad("An argument holds half of a surrogate pair, which is not text.")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise _bad("Numbers must be finite.")
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check_storable(item, depth + 1)

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+from agents import parse_reply
+from agents.errors import UserError
+from agents.grammar import reply_constraint
+from agents.trace import Call
+from tests.agents.fakes import SCHEMAS, codec_for
+
+PROPERTIES = {
+    "mode": {"type": "string", "enum": ["view", "create"]},
+    "path": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "lines": {"type": "array", "items": {"type": "integer"}},
+    "force": {"type": "boolean"},
+}
+TOOLS = [*SCHEMAS, {"name": "edit", "parameters": {"type": "object", "properties": PROPERTIES, "required": ["mode"]}}]
+TEMPLATES = [None, "qwen3", "qwen3_6", "qwen3_5_nothink", "qwen3_coder"]
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_uniformly_random_tokens_make_one_sound_call(template):
+    codec, rng = codec_for(template), np.random.default_rng(0)
+    for _ in range(15):
+        constraint, ids = reply_constraint(codec, TOOLS, 24), []
+        while codec.is_cut(ids):
+            ids.append(int(rng.choice(np.flatnonzero(constraint.allowed()))))
+            constraint.advance(ids[-1])
+            assert len(ids) < 400
+        reply = parse_reply(codec.reply_text(ids), TOOLS, in_thinking=codec.opens_thinking)
+        assert (len(reply.calls), reply.error) == (1, None), codec.decode(ids)
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_the_templates_own_call_is_allowed(template):
+    codec = codec_for(template)
+    constraint = reply_constraint(codec, TOOLS, 8192)
+    for token in codec.forced_reply(Call(name="edit", arguments={"mode": "view", "path": 'a<"é"\n', "lines": [1, 2]})):
+        assert constraint.allowed()[token]
+        constraint.advance(token)
+
+
+def test_a_schema_beyond_the_grammar_is_refused():
+    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    with pytest.raises(UserError, match="cannot be constrained"):
+        reply_constraint(codec_for(), [{"name": "f", "parameters": schema}], 24)
