@@ -1,0 +1,87 @@
+"""The paragraphs that an agent can search and read, and its tools."""
+
+import html
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from agents.tools import Tool
+from agents.trace import ToolResult
+from tasks.hotpotqa.questions import Paragraph
+
+HITS = 3
+_TEXT = {"type": "string"}
+_FACT = {"type": "array", "prefixItems": [_TEXT, {"type": "integer"}], "minItems": 2, "maxItems": 2}
+
+
+def title_key(title: str) -> str:
+    """Titles in the data hold entities such as `&amp;`, which a model may write either way."""
+    return " ".join(html.unescape(title).casefold().split())
+
+
+def _parameters(required: str, **optional: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": {required: _TEXT, **optional}, "required": [required]}
+
+
+def _words(texts: list[str]) -> Any:
+    import bm25s
+
+    return bm25s.tokenize(texts, stopwords="en", token_pattern=r"\w+", return_ids=False, show_progress=False)
+
+
+class Library:
+    def __init__(self, paragraphs: Iterable[Paragraph]) -> None:
+        self._sentences = dict(paragraphs)
+        self._titles = list(self._sentences)
+        self._by_key = {title_key(title): title for title in self._titles}
+
+    @cached_property
+    def _index(self) -> Any:
+        """None if there is no word to find."""
+        import bm25s
+
+        words = _words([f"{html.unescape(title)} {' '.join(text)}" for title, text in self._sentences.items()])
+        if not any(words):
+            return None
+        index = bm25s.BM25()
+        index.index(words, show_progress=False)
+        return index
+
+    def search(self, query: str) -> ToolResult:
+        words = _words([html.unescape(query)])[0]
+        lines = []
+        if words and self._index is not None:
+            scores = self._index.get_scores(words)
+            # A stable order, so that ties fall the same way on every machine.
+            for hit in (-scores).argsort(kind="stable")[:HITS]:
+                title = self._titles[hit]
+                if scores[hit] > 0:
+                    lines.append(f"{title}: {next(filter(None, map(str.strip, self._sentences[title])), '')}")
+        return ToolResult(output="\n".join(lines) or "Nothing matches. Try other words.", ok=bool(lines))
+
+    def read(self, title: str) -> ToolResult:
+        found = title if title in self._sentences else self._by_key.get(title_key(title))
+        if found is None:
+            return ToolResult(output="No paragraph has that title. Use search to find titles.", ok=False)
+        lines = [f"[{number}] {text.strip()}" for number, text in enumerate(self._sentences[found]) if text.strip()]
+        return ToolResult(output="\n".join([found, *lines]))
+
+    def tools(self) -> list[Tool]:
+        facts = {"type": "array", "items": _FACT}
+        return [
+            Tool("search", "Find paragraphs. Shows each title and first sentence.", _parameters("query"), self.search),
+            Tool("read", "Show a whole paragraph, with sentence numbers.", _parameters("title"), self.read),
+            Tool(
+                "finish",
+                "Give the answer, and the [title, sentence number] pairs that support it.",
+                _parameters("answer", supporting_facts=facts),
+                _finish,
+            ),
+        ]
+
+
+def _finish(answer: str, supporting_facts: object = None) -> ToolResult:
+    return ToolResult(output="Answer recorded.", final=True)
+
+
+CLOSED_BOOK_TOOLS = (Tool("finish", "Give the answer.", _parameters("answer"), _finish),)

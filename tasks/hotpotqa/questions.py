@@ -1,0 +1,56 @@
+"""Questions in the original or the hub's layout, from a file or from the hub."""
+
+from typing import Any
+
+from pydantic import AliasChoices, ConfigDict, Field, ValidationInfo, field_validator
+
+from agents.errors import UserError
+from tasks.base import Instance
+from tasks.rows import validate_rows
+
+HUB_DATASET = "hotpotqa/hotpot_qa"
+
+Fact = tuple[str, int]
+"""A paragraph's title and the number of one of its sentences, from 0."""
+Paragraph = tuple[str, tuple[str, ...]]
+"""A title and its sentences."""
+
+
+class Question(Instance):
+    model_config = ConfigDict(extra="ignore", coerce_numbers_to_str=True)
+
+    id: str = Field(validation_alias=AliasChoices("id", "_id"), min_length=1)
+    question: str = Field(pattern=r"\S")
+    answer: str | None = None
+    """None in the test splits."""
+    supporting_facts: tuple[Fact, ...] = ()
+    context: tuple[Paragraph, ...] = ()
+
+    @field_validator("answer")
+    @classmethod
+    def _blank_is_absent(cls, answer: str | None) -> str | None:
+        return answer if answer and answer.strip() else None
+
+    @field_validator("supporting_facts", "context", mode="before")
+    @classmethod
+    def _pair_up(cls, value: Any, info: ValidationInfo) -> Any:
+        """The hub stores a list of pairs as two lists."""
+        if not isinstance(value, dict):
+            return () if value is None else value
+        second = "sentences" if info.field_name == "context" else "sent_id"
+        titles, others = value.get("title"), value.get(second)
+        if not (isinstance(titles, list) and isinstance(others, list) and len(titles) == len(others)):
+            raise ValueError(f"expected 'title' and {second!r}, two lists of one length")
+        return list(zip(titles, others, strict=True))
+
+
+def hub_questions(dataset: str, config: str, split: str) -> list[Question]:
+    """`dataset` is a name on the hub, or a folder that holds a copy of one."""
+    import datasets
+
+    source = f"{dataset} ({config}, {split})"
+    try:
+        rows = datasets.load_dataset(dataset, config, split=split)
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        raise UserError(f"cannot load {source}: {error}. Give a file of questions with --data.") from error
+    return validate_rows(source, ((f"row {number}", row) for number, row in enumerate(rows, 1)), Question)

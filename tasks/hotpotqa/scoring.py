@@ -1,0 +1,79 @@
+"""The official metrics."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from agents.errors import UserError
+from tasks.hotpotqa.questions import Fact, Question
+from tasks.rows import read_document, read_rows
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ARTICLE = re.compile(r"\b(a|an|the)\b")
+_ALL_OR_NOTHING = {"yes", "no", "noanswer"}
+
+
+class Score(NamedTuple):
+    em: float = 0.0
+    prec: float = 0.0
+    recall: float = 0.0
+
+    @property
+    def f1(self) -> float:
+        return 2 * self.prec * self.recall / (self.prec + self.recall) if self.prec + self.recall else 0.0
+
+
+class Predictions(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    answer: dict[str, str]
+    sp: dict[str, list[Fact]] = {}
+
+
+def normalise(answer: str) -> list[str]:
+    return _ARTICLE.sub(" ", answer.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def _overlap(predicted: Counter, gold: Counter, exact: bool) -> Score:
+    shared = (predicted & gold).total()
+    return Score(float(exact), shared / max(predicted.total(), 1), shared / max(gold.total(), 1))
+
+
+def _score_answer(predicted: str, gold: str) -> Score:
+    ours, theirs = normalise(predicted), normalise(gold)
+    if ours != theirs and {" ".join(ours), " ".join(theirs)} & _ALL_OR_NOTHING:
+        return Score()
+    return _overlap(Counter(ours), Counter(theirs), ours == theirs)
+
+
+def _score_facts(predicted: Collection[Fact], gold: Collection[Fact]) -> Score:
+    return _overlap(Counter(set(predicted)), Counter(set(gold)), set(predicted) == set(gold))
+
+
+def score_question(question: Question, answer: str | None, facts: Collection[Fact] | None) -> dict[str, float]:
+    """The official scorer's twelve figures for one question. A prediction that is None scores 0."""
+    said = Score() if answer is None else _score_answer(answer, question.answer or "")
+    cited = Score() if facts is None else _score_facts(facts, question.supporting_facts)
+    joint = Score(*(first * second for first, second in zip(said, cited, strict=True)))
+    return {
+        prefix + metric: getattr(score, metric)
+        for prefix, score in {"": said, "sp_": cited, "joint_": joint}.items()
+        for metric in ("em", "f1", "prec", "recall")
+    }
+
+
+def score_predictions(data: str | Path, predictions: str | Path) -> dict[str, float]:
+    """Score a predictions file as the official scorer does: the mean over every question in the file `data`."""
+    questions = read_rows(data, Question)
+    if unanswered := [question.id for question in questions if question.answer is None]:
+        raise UserError(f"{data} cannot be scored: {len(unanswered)} questions have no answer, such as {unanswered[0]}")
+    given = read_document(predictions, Predictions)
+    if given.answer and not any(question.id in given.answer for question in questions):
+        raise UserError(f"no id in {predictions} is that of a question in {data}")
+    scores = [score_question(row, given.answer.get(row.id), given.sp.get(row.id)) for row in questions]
+    return {key: sum(score[key] for score in scores) / len(scores) for key in scores[0]}

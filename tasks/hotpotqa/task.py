@@ -1,0 +1,143 @@
+"""HotpotQA as a task."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import JsonValue, PositiveInt
+
+from agents.codec import call_message
+from agents.errors import UserError
+from agents.trace import Call, Message, Record, Trace
+from tasks.base import Environment, Labels, Submission, Task, final_arguments
+from tasks.hotpotqa.library import CLOSED_BOOK_TOOLS, Library, title_key
+from tasks.hotpotqa.questions import HUB_DATASET, Question, hub_questions
+from tasks.hotpotqa.scoring import score_question
+from tasks.hotpotqa.synthetic import synthetic_questions
+from tasks.rows import read_rows
+
+SYNTHETIC = "synthetic"
+
+
+class HotpotSettings(Record):
+    data: str | None = None
+    """A file of questions, a folder with a copy of the hub's dataset, "synthetic", or None for the hub."""
+    config: Literal["distractor", "fullwiki"] = "distractor"
+    split: str = "validation"
+    corpus: Literal["question", "file"] = "question"
+    """Whether the tools see the question's own paragraphs or those of all questions."""
+    closed_book: bool = False
+    examples: bool = True
+    """Open with worked examples. Small models make few valid calls without them."""
+    synthetic_count: PositiveInt = 1000
+    synthetic_seed: int = 0
+
+
+class HotpotQA(Task[Question]):
+    Settings = HotpotSettings
+    settings: HotpotSettings
+    blocking = False
+
+    def instances(self) -> Sequence[Question]:
+        return self._questions
+
+    def prepare(self, instances: Sequence[Question]) -> None:
+        if self.settings.closed_book:
+            return
+        if self.settings.data == SYNTHETIC and self.settings.corpus == "file":
+            raise UserError("synthetic questions reuse names with other facts, so they need corpus=question")
+        if not any(question.context for question in (self._questions if self.settings.corpus == "file" else instances)):
+            raise UserError("these questions have no `context` to search; to ask them anyway, set closed_book=true")
+
+    def messages(self, instance: Question) -> list[Message]:
+        return [*self._opening, _ask(instance)]
+
+    def open(self, instance: Question) -> Environment:
+        submit = partial(_submission, instance)
+        if self.settings.closed_book:
+            return Environment(CLOSED_BOOK_TOOLS, submit)
+        library = self._whole_library if self.settings.corpus == "file" else Library(instance.context)
+        return Environment(library.tools(), submit)
+
+    def grade(self, instance: Question, submission: Submission) -> Labels:
+        given: Mapping[str, Any] = submission
+        facts = [(title, number) for title, number in given.get("supporting_facts", [])]
+        scores = score_question(instance, given.get("answer"), facts)
+        answered = instance.answer is not None
+        citable = answered and bool(instance.supporting_facts) and not self.settings.closed_book
+        return {
+            "answer_correct": bool(scores["em"]) if answered else None,
+            "f1": scores["f1"] if answered else None,
+            **{key: bool(scores[key]) if citable else None for key in ("sp_em", "joint_em")},
+            **{key: scores[key] if citable else None for key in ("sp_f1", "joint_f1")},
+        }
+
+    def oracle(self, instance: Question) -> list[Call]:
+        if instance.answer is None:
+            raise UserError(f"question {instance.id} has no answer, so it has no oracle")
+        if self.settings.closed_book:
+            return [Call(name="finish", arguments={"answer": instance.answer})]
+        titles = dict.fromkeys(title for title, _ in instance.supporting_facts if title in dict(instance.context))
+        facts: JsonValue = [[title, number] for title, number in instance.supporting_facts]
+        return [
+            Call(name="search", arguments={"query": instance.question}),
+            *(Call(name="read", arguments={"title": title}) for title in titles),
+            Call(name="finish", arguments={"answer": instance.answer, "supporting_facts": facts}),
+        ]
+
+    def noop(self, instance: Question) -> list[Call]:
+        return [Call(name="finish", arguments={"answer": "noanswer"})]
+
+    def predictions(self, submissions: Mapping[str, Submission]) -> JsonValue:
+        answered = {id_: given for id_, given in submissions.items() if "answer" in given}
+        return {
+            "answer": {id_: given["answer"] for id_, given in answered.items()},
+            "sp": {id_: given.get("supporting_facts", []) for id_, given in answered.items()},
+        }
+
+    @cached_property
+    def _questions(self) -> list[Question]:
+        settings = self.settings
+        if settings.data == SYNTHETIC:
+            return synthetic_questions(settings.synthetic_count, settings.synthetic_seed)
+        if settings.data is None or Path(settings.data).is_dir():
+            return hub_questions(settings.data or HUB_DATASET, settings.config, settings.split)
+        return read_rows(settings.data, Question)
+
+    @cached_property
+    def _whole_library(self) -> Library:
+        return Library(paragraph for question in self._questions for paragraph in question.context)
+
+    @cached_property
+    def _opening(self) -> list[Message]:
+        """The system prompt and the worked examples, whose results come from the real tools."""
+        prompts = files(__package__) / "prompts"
+        system = prompts / ("closed_book.txt" if self.settings.closed_book else "open_book.txt")
+        messages: list[Message] = [{"role": "system", "content": system.read_text("utf-8").strip()}]
+        for line in (prompts / "examples.jsonl").read_text("utf-8").splitlines() if self.settings.examples else ():
+            example = Question.model_validate_json(line)
+            messages.append(_ask(example))
+            if not self.settings.closed_book:
+                messages.append(call_message(Call(name="search", arguments={"query": example.question})))
+                found = Library(example.context).search(example.question)
+                messages.append({"role": "tool", "name": "search", "content": found.output})
+            messages.append(call_message(Call(name="finish", arguments={"answer": example.answer})))
+        return messages
+
+
+def _ask(question: Question) -> Message:
+    return {"role": "user", "content": f"Question: {question.question}"}
+
+
+def _submission(question: Question, trace: Trace) -> Submission:
+    """The arguments of `finish`, with cited titles spelled as in the data, just as `read` would take them."""
+    given: dict[str, Any] = dict(final_arguments(trace))
+    titles = [title for title, _ in question.context]
+    spelling = {title_key(title): title for title in titles} | {title: title for title in titles}
+    if facts := given.get("supporting_facts"):
+        given["supporting_facts"] = [
+            [spelling.get(name) or spelling.get(title_key(name), name), n] for name, n in facts
+        ]
+    return given
