@@ -1,1 +1,37 @@
-"""The engine, the run store and everything that joins agents, tasks and probes."""
+"""The engine, the run store and everything that joins agents, tasks and probes.
+
+Each command of `rollprobe` is one of the functions below. They are imported on first use, so that reading a run
+does not pay for torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "AuditSettings": "settings",
+    "CaptureSettings": "settings",
+    "Run": "store",
+    "RunSettings": "settings",
+    "StoredTrace": "store",
+    "audit_run": "audit",
+    "capture_prompts": "capture",
+    "export_run": "export",
+    "grade_run": "grading",
+    "label_run": "labels",
+    "load_dataset": "datasets",
+    "run_demo": "demo",
+    "run_task": "runner",
+    "score_predictions": "grading",
+    "summarize": "summary",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'harness' has no attribute {name!r}")
+    return getattr(import_module(f"harness.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,10 +1,14 @@
 """Checking values against a record, with errors that a user can act on."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import Any, TypeVar
+from types import NoneType, UnionType
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
 
 from agents.errors import UserError
 
@@ -12,12 +16,38 @@ RecordT = TypeVar("RecordT", bound=BaseModel)
 
 
 def validated(record: type[RecordT], values: Mapping[str, Any], source: str) -> RecordT:
-    """Build `record`, or raise a `UserError` that names `source` and each wrong field."""
+    """Build `record`, or raise a `UserError` that names `source` and each wrong field. `a,b` is a list."""
+    lists = {
+        name: [item.strip() for item in values[name].split(",") if item.strip()]
+        for name, field in record.model_fields.items()
+        if isinstance(values.get(name), str) and get_origin(bare_type(field.annotation)) in (tuple, list, frozenset)
+    }
     try:
-        return record.model_validate(values)
+        return record.model_validate({**values, **lists})
     except ValidationError as error:
         problems = [_problem(record, detail) for detail in error.errors()]
-        raise UserError(f"{source}: {'; '.join(problems)}") from None
+        raise UserError(f"{source}: {'; '.join(problems[:5])}") from None
+
+
+def bare_type(annotation: Any) -> Any:
+    """An annotation less its `| None` and its constraints."""
+    if get_origin(annotation) in (Union, UnionType, Annotated):
+        return bare_type(next(member for member in get_args(annotation) if member is not NoneType))
+    return annotation
+
+
+def as_json(record: BaseModel) -> dict[str, Any]:
+    """A record as JSON values that are the same in every process, which the order of a set is not."""
+
+    def convert(value: Any) -> Any:
+        return sorted(value, key=str) if isinstance(value, set | frozenset) else to_jsonable_python(value)
+
+    return json.loads(json.dumps(record.model_dump(), default=convert))
+
+
+def digest(value: Any) -> str:
+    """A short hash of a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _problem(record: type[BaseModel], detail: Mapping[str, Any]) -> str:

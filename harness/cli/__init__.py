@@ -4,6 +4,8 @@ import typer
 
 from harness.cli.common import reporting_errors
 from harness.cli.probe import probe
+from harness.cli.run import capture, demo, run
+from harness.cli.stored import audit, export, grade, label, score
 
 app = typer.Typer(
     help="Agent rollouts with residual capture, audited labels and probes.",
@@ -12,7 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (probe,):
+for command in (demo, run, capture, audit, label, grade, export, score, probe):
     app.command()(reporting_errors(command))
 
 

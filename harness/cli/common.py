@@ -10,15 +10,17 @@ from contextlib import contextmanager, redirect_stdout
 from enum import Enum
 from functools import wraps
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from agents.errors import InfrastructureError, UserError
-from harness.records import validated
+from harness.records import bare_type, validated
+
+if TYPE_CHECKING:
+    from harness.summary import Summary
 
 Command = Callable[..., None]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout.")]
@@ -36,9 +38,9 @@ def with_settings(record: type[BaseModel]) -> Callable[[Command], Command]:
         @wraps(command)
         def with_flags(config: Path | None, **arguments: Any) -> None:
             values = _read_config(config) if config else {}
-            for name, field in record.model_fields.items():
+            for name in record.model_fields:
                 if (flag := arguments.pop(name)) is not None:
-                    values[name] = _flag_value(field, flag, values.get(name))
+                    values[name] = _merge_pairs(flag, values.get(name)) if isinstance(flag, list) else flag
             command(settings=validated(record, values, "settings"), **arguments)
 
         keyword = inspect.Parameter.KEYWORD_ONLY
@@ -52,16 +54,9 @@ def with_settings(record: type[BaseModel]) -> Callable[[Command], Command]:
     return decorate
 
 
-def _kind(annotation: Any) -> Any:
-    """An annotation less its `| None` and its constraints."""
-    if get_origin(annotation) in (Union, UnionType, Annotated):
-        return _kind(next(member for member in get_args(annotation) if member is not NoneType))
-    return annotation
-
-
 def _flag(name: str, field: FieldInfo) -> Any:
     # Flags stay text and default to None: the record alone converts, checks and fills in defaults.
-    kind, text = _kind(field.annotation), field.description or ""
+    kind, text = bare_type(field.annotation), field.description or ""
     default = None if field.is_required() else field.get_default()
     if default not in (None, (), {}):
         text += f" Default: {','.join(map(str, default)) if isinstance(default, tuple | list) else default}."
@@ -75,12 +70,7 @@ def _flag(name: str, field: FieldInfo) -> Any:
     return Annotated[str | None, typer.Option(f"--{name.replace('_', '-')}", help=text.strip(), metavar=metavar)]
 
 
-def _flag_value(field: FieldInfo, flag: Any, configured: Any) -> Any:
-    container = get_origin(_kind(field.annotation))
-    if container in (tuple, list):
-        return [item.strip() for item in flag.split(",") if item.strip()]
-    if container is not dict:
-        return flag
+def _merge_pairs(flag: list[str], configured: Any) -> dict[str, Any]:
     if malformed := [pair for pair in flag if "=" not in pair]:
         raise UserError(f"expected KEY=VALUE, got {malformed[0]!r}")
     return (configured if isinstance(configured, dict) else {}) | dict(pair.split("=", 1) for pair in flag)
@@ -108,6 +98,13 @@ def print_result(result: BaseModel, as_json: bool) -> None:
         print_json(result)
     else:
         print(printable(str(result)))
+
+
+def print_summary(summary: "Summary", as_json: bool) -> None:
+    """Print what a run holds, and exit 1 if some of its traces met an error."""
+    print_result(summary, as_json)
+    if summary.errors:
+        raise typer.Exit(1)
 
 
 @contextmanager

@@ -1,0 +1,153 @@
+"""`rollprobe audit`: whether a run holds every capture that it should, and whether they are right."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from agents.codec import ChatCodec
+from agents.errors import UserError
+from agents.positions import marks_of
+from agents.trace import Mark, Position, Record, StopReason, Trace
+from harness.concurrency import Progress, silent
+from harness.engine.loading import fingerprint
+from harness.model import load_codec, load_weights, tokenizer_hash
+from harness.recompute import Tolerance, compare
+from harness.records import validated
+from harness.settings import AuditSettings, CaptureSettings, RunSettings
+from harness.store import Run, StoredTrace
+
+PROBLEMS_SHOWN = 20
+
+
+class Audit(Record):
+    sound: bool
+    traces: int
+    captures: int
+    """Vectors checked: one for each mark at each layer."""
+    errors: int
+    """Traces that met an infrastructure error, which is no fault of the captures."""
+    recomputed_traces: int
+    median_error: float | None
+    max_error: float | None
+    problems: tuple[str, ...]
+
+    def __str__(self) -> str:
+        lines = [f"Audit: {'sound' if self.sound else 'UNSOUND'}. {self.captures} captures in {self.traces} traces."]
+        if self.max_error is None:
+            lines.append("None was recomputed.")
+        else:
+            lines.append(
+                f"{self.recomputed_traces} recomputed by a plain forward pass: "
+                f"relative error {self.median_error:.1e} median, {self.max_error:.1e} at most."
+            )
+        if self.errors:
+            lines.append(f"{self.errors} traces met an infrastructure error; run the same command to retry them.")
+        lines += [f"  {problem}" for problem in self.problems[:PROBLEMS_SHOWN]]
+        if len(self.problems) > PROBLEMS_SHOWN:
+            lines.append(f"  and {len(self.problems) - PROBLEMS_SHOWN} more, which --json lists")
+        return "\n".join(lines)
+
+
+def audit_run(path: str | Path, settings: AuditSettings | None = None, progress: Progress = silent) -> Audit:
+    """Check every trace's captures, and recompute a seeded sample of traces with a plain forward pass."""
+    run, settings = Run(path), settings or AuditSettings()
+    ids, failed = run.ids(), set(run.ids("errors"))
+    recorded = _recorded_settings(run, settings)
+    codec = load_codec(recorded)
+    if tokenizer_hash(codec) != run.manifest.environment["tokenizer"]:
+        raise UserError(f"the tokenizer or chat template of {recorded.model} is not the one that made {run.path}")
+    positions = recorded.positions if isinstance(recorded, RunSettings) else ()
+
+    problems, intact, marks = [], [], 0
+    for number, id in enumerate(ids, 1):
+        try:
+            stored = run.trace(id)
+            run.labels(id)
+            found = list(_check(run, stored, _expected_marks(stored.trace, codec, positions)))
+        except UserError as error:
+            problems.append(str(error))
+        else:
+            problems += [f"{id}: {problem}" for problem in found]
+            marks += len(stored.trace.marks)
+            if stored.trace.marks and not found:
+                intact.append(id)
+        progress(number, len(ids) + min(settings.sample, len(ids)))
+    if absent := sorted(run.manifest.plan.keys() - {*ids, *failed}):
+        problems.append(f"{len(absent)} planned traces are missing, such as {absent[0]}; resume the run")
+    if not marks and not problems:
+        problems.append("the run holds no captures")
+
+    sample = random.Random(settings.seed).sample(intact, min(settings.sample, len(intact)))
+    errors, wrong = _recompute(run, recorded, sample, lambda done, total: progress(len(ids) + done, len(ids) + total))
+    return Audit(
+        sound=not problems and not wrong,
+        traces=len(ids),
+        captures=marks * len(run.manifest.layers),
+        errors=len(failed),
+        recomputed_traces=len(sample),
+        median_error=median(errors) if errors else None,
+        max_error=max(errors, default=None),
+        problems=(*problems, *wrong),
+    )
+
+
+def _recorded_settings(run: Run, settings: AuditSettings) -> RunSettings | CaptureSettings:
+    manifest = run.manifest
+    # Where to run, and whose code to trust, is the auditor's choice and never the folder's.
+    values = manifest.settings | settings.model_dump(include={"device", "trust_remote_code"})
+    values |= {"dtype": manifest.environment["dtype"]}
+    values |= {"model": settings.model, "revision": None} if settings.model else {"revision": manifest.revision}
+    if manifest.task is None:
+        return validated(CaptureSettings, values, f"the settings of {run.path}")
+    return validated(RunSettings, values | {"agent": "model", "script": None}, f"the settings of {run.path}")
+
+
+def _expected_marks(trace: Trace, codec: ChatCodec, positions: tuple[Position, ...]) -> tuple[Mark, ...]:
+    if trace.stop_reason is StopReason.PROMPT_ONLY:
+        return (Mark(position=Position.LAST_PROMPT, turn=0, token_index=len(trace.token_ids) - 1),)
+    return marks_of(codec, trace.token_ids, trace.turns, positions)
+
+
+def _check(run: Run, stored: StoredTrace, expected: tuple[Mark, ...]) -> Iterator[str]:
+    activations = run.activations(stored.id)
+    indices = activations.token_indices.tolist()
+    with run.file("activations", stored.id).open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != stored.activations_sha256:
+            yield "its activations file has changed since it was written"
+    marked, captured = set(stored.trace.marks), set(indices)
+    for mark in expected:
+        if mark not in marked or mark.token_index not in captured:
+            yield f"no vector for {mark.position} of turn {mark.turn} (token {mark.token_index})"
+    for mark in marked - set(expected):
+        yield f"token {mark.token_index} is marked as {mark.position} of turn {mark.turn}, and is not"
+    for layer, vectors in activations.layers.items():
+        if vectors.shape != (shape := (len(indices), run.manifest.width)):
+            yield f"layer {layer} has the shape {vectors.shape}, not {shape}"
+            continue
+        values = vectors.astype(np.float32)
+        for fault, rows in {"not finite": ~np.isfinite(values).all(1), "all zero": ~values.any(1)}.items():
+            if rows.any():
+                yield f"{rows.sum()} vectors at layer {layer} are {fault}, first at token {indices[rows.argmax()]}"
+
+
+def _recompute(
+    run: Run, settings: RunSettings | CaptureSettings, sample: list[str], progress: Progress
+) -> tuple[list[float], list[str]]:
+    if not sample:
+        return [], []
+    model = load_weights(settings)
+    if fingerprint(model) != run.manifest.environment["weights"]:
+        raise UserError(f"the weights of {settings.model} are not those that made {run.path}")
+    errors, problems = [], []
+    for number, id in enumerate(sample, 1):
+        own, wrong = compare(model, run.trace(id).trace.token_ids, run.activations(id))
+        errors += own
+        problems += [f"{id}: {problem}" for problem in wrong]
+        progress(number, len(sample))
+    if median(errors) > (limit := Tolerance.of(model).median):
+        problems.append(f"the median vector is off a plain forward pass by {median(errors):.2g}, over {limit:g}")
+    return errors, problems

@@ -1,0 +1,131 @@
+"""`rollprobe capture`: the last prompt token of plain labelled prompts, stored as ordinary traces."""
+
+import asyncio
+import math
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from agents.errors import UserError
+from agents.trace import Mark, Message, Position, StopReason, Trace
+from harness.concurrency import Progress, silent
+from harness.jobs import failing_one_trace, process
+from harness.manifest import Request, free_settings, recorded
+from harness.records import digest
+from harness.resume import begin, unfinished
+from harness.rollout import collected
+from harness.settings import CaptureSettings
+from harness.store import Activations, Run, StoredLabels, StoredTrace, trace_id
+from harness.summary import Summary, summarize
+from tasks.rows import read_rows
+
+if TYPE_CHECKING:
+    from harness.model import LoadedModel
+
+WORDS = {"true": True, "yes": True, "false": False, "no": False, "": None}
+
+
+class PromptRow(BaseModel):
+    """A row of a prompts file. Other columns are ignored."""
+
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
+
+    prompt: str | None = None
+    messages: list[Message] | None = Field(None, min_length=1)
+    label: bool | float | None
+    group: str | None = None
+
+    @field_validator("label", mode="before")
+    @classmethod
+    def _one_spelling(cls, label: Any) -> bool | float | None:
+        if isinstance(label, str):
+            label = WORDS.get(label.strip().lower(), label)
+        try:
+            number = math.nan if label is None else float(label)
+        except (TypeError, ValueError, OverflowError):
+            number = math.inf
+        if math.isinf(number):
+            raise ValueError("a label is true/false, yes/no, a number, or empty")
+        return None if math.isnan(number) else bool(number) if number in (0, 1) else number
+
+    @model_validator(mode="after")
+    def _has_one_text(self) -> Self:
+        if bool(self.prompt and self.prompt.strip()) == bool(self.messages):
+            raise ValueError("a row needs either `prompt` or `messages`")
+        if not all(isinstance(m.get("role"), str) and m.keys() & {"content", "tool_calls"} for m in self.conversation):
+            raise ValueError("each message needs `role` and `content`")
+        return self
+
+    @property
+    def conversation(self) -> list[Message]:
+        # Parquet gives every message the keys of all the others, as nulls.
+        messages = self.messages or [{"role": "user", "content": self.prompt}]
+        return [{key: value for key, value in message.items() if value is not None} for message in messages]
+
+    @property
+    def instance_id(self) -> str:
+        """The same for identical prompts, so that no fold is tested on a prompt it was trained on."""
+        return digest(self.conversation)
+
+
+def capture_prompts(
+    prompts: str | Path, out: str | Path, settings: CaptureSettings, progress: Progress = silent
+) -> Summary:
+    """Capture `last_prompt` for each row `{prompt or messages, label, group?}` of a file into the run `out`."""
+    seen: Counter[str] = Counter()
+    rows = {}
+    for number, row in enumerate(read_rows(prompts, PromptRow)[: settings.limit], 1):
+        attempt = seen[row.instance_id]
+        rows[trace_id(row.instance_id, attempt)] = (number, attempt, row)
+        seen[row.instance_id] += 1
+    plan = {id: digest([row.label, row.group]) for id, (_, _, row) in rows.items()}
+    request = Request(task=None, settings=recorded(settings), free=free_settings(settings), plan=plan)
+    with Run.writing(out, create=True) as run:
+        if ids := unfinished(run, request):
+            from harness.model import LoadedModel
+
+            model = LoadedModel.load(settings)
+            # Every row is checked before any is computed; its tokens are not kept, so memory stays flat.
+            for number, _, row in map(rows.__getitem__, ids):
+                try:
+                    _prompt_trace(model, row)
+                except UserError as error:
+                    raise UserError(f"{prompts}, prompt {number}: {error}") from error
+            begin(run, request, model, can_think=False)
+
+            async def work(id: str) -> None:
+                _, attempt, row = rows[id]
+                trace = _prompt_trace(model, row)
+                with failing_one_trace("rollout"):
+                    activations = await _compute(model, trace)
+                stored = StoredTrace(id=id, instance_id=row.instance_id, attempt=attempt, group=row.group, trace=trace)
+                await asyncio.to_thread(run.add, stored, activations, StoredLabels(task={"label": row.label}))
+
+            process(run, ids, work, model.engine.max_sequences, progress)
+    return summarize(out)
+
+
+def _prompt_trace(model: "LoadedModel", row: PromptRow) -> Trace:
+    if row.prompt and not model.codec.tokenizer.chat_template:
+        ids = model.codec.tokenizer.encode(row.prompt, split_special_tokens=True)
+    else:
+        ids = model.codec.opening(row.conversation)
+    if len(ids) > model.engine.max_context:
+        raise UserError(f"it has {len(ids)} tokens, and the model takes at most {model.engine.max_context}")
+    return Trace(
+        messages=tuple(row.conversation),
+        token_ids=tuple(ids),
+        turns=(),
+        marks=(Mark(position=Position.LAST_PROMPT, turn=0, token_index=len(ids) - 1),),
+        stop_reason=StopReason.PROMPT_ONLY,
+    )
+
+
+async def _compute(model: "LoadedModel", trace: Trace) -> Activations:
+    indices = [mark.token_index for mark in trace.marks]
+    with model.engine.sequence() as sequence:
+        sequence.append(trace.token_ids, hold=indices)
+        await sequence.capture(indices)
+        return collected(sequence.captured, model.engine.layers, model.engine.width)

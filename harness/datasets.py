@@ -1,0 +1,94 @@
+"""Runs as datasets for probing."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from agents.errors import UserError
+from agents.trace import Mark, Trace
+from harness.store import LabelSet, LabelValue, Run
+from probing.dataset import COLUMNS, LABEL_PREFIX, ActivationDataset
+
+ACTIVATIONS_FILE = "activations.parquet"
+
+
+def load_dataset(paths: str | Path | Sequence[str | Path]) -> ActivationDataset:
+    """Open runs, exported folders or activations.parquet files as one dataset. Vectors are read a site at a time."""
+    sources = [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
+    if not sources or len({source.resolve() for source in sources}) < len(sources):
+        raise UserError("name at least one dataset, and each only once")
+    return ActivationDataset.merge([_open(source) for source in sources])
+
+
+def _open(path: Path) -> ActivationDataset:
+    if Run(path).exists:
+        return run_dataset(Run(path))
+    file = path / ACTIVATIONS_FILE if path.is_dir() else path
+    if not file.is_file():
+        raise UserError(f"{path} is neither a run nor an exported {ACTIVATIONS_FILE}")
+    return ActivationDataset.read_parquet(file)
+
+
+def run_dataset(run: Run) -> ActivationDataset:
+    """One row for each mark of each trace at each layer."""
+    ids, layers, width = run.ids(), run.manifest.layers, run.manifest.width
+    marks, labels, owners = [], [], []
+    for number, stored in enumerate(map(run.trace, ids)):
+        merged = run.labels(stored.id).merged
+        for mark in stored.trace.marks:
+            place = (mark.turn, mark.position.value, mark.token_index)
+            marks.append((stored.id, stored.instance_id, stored.group, *place))
+            labels.append({name: _value_at(value, stored.trace, mark) for name, value in merged.items()})
+            owners.append(number)
+    if not marks:
+        raise UserError(f"{run.path} holds no activations")
+    columns = dict(zip([name for name in COLUMNS if name != "layer"], zip(*marks, strict=True), strict=True))
+    table = pa.table(columns | label_columns(labels))
+    rows = pa.concat_tables(table.append_column("layer", pa.repeat(layer, len(table))) for layer in layers)
+    owner, token_index = np.array(owners), table["token_index"].to_numpy()
+
+    def read(numbers: np.ndarray) -> np.ndarray:
+        vectors = np.empty((len(numbers), width), np.float32)
+        layer_numbers, mark_numbers = np.divmod(numbers, len(table))
+        # Rows ascend, so those of one trace and layer are neighbours and each file is opened once.
+        starts = np.flatnonzero(np.diff(layer_numbers * len(ids) + owner[mark_numbers], prepend=-1))
+        for start, end in zip(starts, [*starts[1:], len(numbers)], strict=False):
+            id, layer = ids[owner[mark_numbers[start]]], layers[layer_numbers[start]]
+            vectors[start:end] = _vectors(run, id, layer, token_index[mark_numbers[start:end]])
+        return vectors
+
+    return ActivationDataset(rows, read, width, run.manifest.environment)
+
+
+def _vectors(run: Run, id: str, layer: int, wanted: np.ndarray) -> np.ndarray:
+    activations = run.activations(id, (layer,))
+    present, vectors = activations.token_indices, activations.layers[layer]
+    if vectors.shape != (len(present), run.manifest.width) or not np.isin(wanted, present).all():
+        raise UserError(f"{run.file('activations', id)} does not match its trace; see `rollprobe audit`")
+    return vectors[np.searchsorted(present, wanted)]
+
+
+def _value_at(value: LabelValue | tuple[LabelValue, ...], trace: Trace, mark: Mark) -> LabelValue:
+    """A label of calls belongs to the `pre_tool` mark of each call alone."""
+    if not isinstance(value, tuple):
+        return value
+    if mark.action is None:
+        return None
+    return value[sum(len(turn.actions) for turn in trace.turns[: mark.turn]) + mark.action]
+
+
+def label_columns(rows: Sequence[LabelSet]) -> dict[str, pa.Array]:
+    """A `label_<name>` column for every label of any row: boolean if all its values are, else float."""
+    columns = {}
+    for name in sorted({name for row in rows for name in row}):
+        values = [row.get(name) for row in rows]
+        flat = (item for value in values for item in (value if isinstance(value, tuple) else (value,)))
+        kind = pa.float64() if any(isinstance(item, float) for item in flat) else pa.bool_()
+        if any(isinstance(value, tuple) for value in values):
+            column = pa.array(values, pa.list_(pa.float64())).cast(pa.list_(kind))
+        else:
+            column = pa.array(values, pa.float64()).cast(kind)
+        columns[LABEL_PREFIX + name] = column
+    return columns

@@ -1,0 +1,65 @@
+"""Working through a run's unfinished traces, with infrastructure errors kept apart from outcomes."""
+
+import asyncio
+import traceback
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from agents.errors import InfrastructureError, UserError
+from harness.concurrency import Progress, run_to_completion, work_through
+from harness.store import Failure, Run, Stage
+
+
+class TraceFailed(Exception):
+    """One trace met an error, which is its `__cause__`. Any other exception, such as a full disk, ends the run."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+
+
+@contextmanager
+def failing_one_trace(stage: Stage) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise TraceFailed(stage) from error
+
+
+def process(
+    run: Run, ids: Sequence[str], work: Callable[[str], Awaitable[None]], width: int, progress: Progress
+) -> None:
+    """Await `work` for each trace id, `width` at a time, recording failures. Raises if nothing works any more."""
+    # Earlier failures go last, where they cannot use up the patience meant for a run that fails everywhere.
+    failed_before = set(run.ids("errors"))
+    total = len(run.manifest.plan)
+    done, errors = total - len(ids), []
+
+    async def attempt(id: str) -> bool:
+        nonlocal done
+        try:
+            await work(id)
+        except TraceFailed as failed:
+            error = failed.__cause__
+            known = isinstance(error, UserError | InfrastructureError)
+            message = str(error) if known else f"{type(error).__name__}: {error}"
+            failure = Failure(stage=failed.stage, message=message, traceback="".join(traceback.format_exception(error)))
+            await asyncio.to_thread(run.write_failure, id, failure)
+            errors.append((id, message, isinstance(error, UserError)))
+            return False
+        else:
+            run.clear_failure(id)
+            return True
+        finally:
+            done += 1
+            progress(done, total)
+
+    progress(done, total)
+    ordered = sorted(ids, key=failed_before.__contains__)
+    # Each trace waits on one thread at a time, or on two while it is cancelled, so none queues behind another.
+    untried = run_to_completion(work_through(ordered, attempt, width), threads=2 * width + 1)
+    if errors and (untried or not run.ids()):
+        id, message, users_fault = errors[-1]
+        raise (UserError if users_fault else InfrastructureError)(
+            f"stopped because traces keep failing ({len(errors)} failed, {untried} not tried): {message}\n"
+            f"The traceback is in {run.file('errors', id)}. The same command retries them."
+        )

@@ -1,0 +1,90 @@
+"""What a run was asked to do and what it ran on, and whether a command may add to it."""
+
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from agents.trace import Record
+from harness.engine.options import EngineOptions
+from harness.records import as_json
+
+FORMAT_VERSION = 1
+
+
+class Request(Record):
+    """The part of a manifest that is known before the model loads."""
+
+    task: str | None
+    """None for plain prompts."""
+    settings: dict[str, Any]
+    task_settings: dict[str, Any] = Field(default_factory=dict)
+    free: tuple[str, ...] = ()
+    """Settings that cannot change a trace, and so may differ on resume. A task's are written `task.NAME`."""
+    plan: dict[str, str]
+    """The id of every trace wanted, with a hash of its input."""
+
+    def fixed(self) -> dict[str, Any]:
+        """The settings that all traces of a run share."""
+        named = self.settings | {f"task.{name}": value for name, value in self.task_settings.items()}
+        return {name: value for name, value in named.items() if name not in self.free}
+
+    def changes_from(self, earlier: "Request") -> list[str]:
+        """Why this request is neither `earlier` nor an extension of it. Empty if it is."""
+        if self.task != earlier.task:
+            return [f"the task was {earlier.task or 'plain prompts'}, now {self.task or 'plain prompts'}"]
+        if changes := differences(earlier.fixed(), self.fixed()):
+            return changes
+        if dropped := [id for id in earlier.plan if id not in self.plan]:
+            changes.append(
+                f"{len(dropped)} of its {len(earlier.plan)} traces are no longer asked for, such as {dropped[0]} "
+                "(--limit and --attempts can only grow, and the data must keep its rows)"
+            )
+        if edited := [id for id, was in earlier.plan.items() if self.plan.get(id, was) != was]:
+            changes.append(f"the data or the prompt of {len(edited)} traces has changed, such as {edited[0]}")
+        return changes
+
+
+class Manifest(Request):
+    format_version: int = FORMAT_VERSION
+    rollprobe_version: str = Field(default_factory=lambda: version("rollprobe"))
+    revision: str | None
+    layers: tuple[int, ...]
+    width: int
+    can_think: bool
+    """Whether the model was free to reason. If not, the thinking labels are undefined."""
+    environment: dict[str, Any]
+
+
+def recorded(settings: BaseModel) -> dict[str, Any]:
+    """Settings as JSON, with paths made absolute so that the run can be used from any folder."""
+    paths = {
+        name: str(Path(value).resolve())
+        for name, value in settings
+        if isinstance(value, Path) or (name in ("data", "model") and isinstance(value, str) and Path(value).exists())
+    }
+    return as_json(settings) | paths
+
+
+def free_settings(settings: BaseModel, prefix: str = "") -> tuple[str, ...]:
+    """The fields declared with `affects_results: False`, and the engine's options."""
+    speed = EngineOptions.model_fields if isinstance(settings, EngineOptions) else {}
+    return tuple(
+        prefix + name
+        for name, field in type(settings).model_fields.items()
+        if name in speed
+        or (isinstance(field.json_schema_extra, dict) and field.json_schema_extra.get("affects_results") is False)
+    )
+
+
+def differences(was: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> list[str]:
+    found = []
+    for key in {**was, **now}:
+        old, new = was.get(key), now.get(key)
+        if isinstance(old, Mapping) and isinstance(new, Mapping):
+            found += differences(old, new, f"{prefix}{key}.")
+        elif old != new:
+            found.append(f"{prefix}{key} was {old!r:.200}, now {new!r:.200}")
+    return found

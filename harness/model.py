@@ -1,0 +1,64 @@
+"""A loaded model: its engine, its chat codec, and the environment that a run records."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from transformers import AutoTokenizer
+
+from agents.codec import ChatCodec
+from agents.errors import UserError
+from agents.settings import AgentSettings
+from agents.syntax import THINK_OPEN
+from harness.engine import Engine, default_layers, load_model
+from harness.records import digest
+from harness.settings import CaptureSettings, RunSettings
+
+
+def load_codec(settings: RunSettings | CaptureSettings) -> ChatCodec:
+    """The model's tokenizer and template, without its weights."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            settings.model, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot load model {settings.model!r}: {error}") from error
+    return ChatCodec(tokenizer, AgentSettings(thinking=settings.thinking).template_options)
+
+
+def load_weights(settings: RunSettings | CaptureSettings) -> Any:
+    return load_model(settings.model, settings.dtype, settings.device, settings.revision, settings.trust_remote_code)
+
+
+def tokenizer_hash(codec: ChatCodec) -> str:
+    return digest([codec.tokenizer.get_vocab(), codec.tokenizer.chat_template])
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    engine: Engine
+    codec: ChatCodec
+
+    @classmethod
+    def load(cls, settings: RunSettings | CaptureSettings) -> Self:
+        codec, weights = load_codec(settings), load_weights(settings)
+        layers = settings.layers or default_layers(weights.config.num_hidden_layers)
+        return cls(Engine(weights, layers, settings), codec)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return self.engine.environment() | {"tokenizer": tokenizer_hash(self.codec)}
+
+    @property
+    def revision(self) -> str | None:
+        """The hub commit that the weights came from; None for a folder."""
+        return getattr(self.engine.stock_model.config, "_commit_hash", None)
+
+    @property
+    def can_think(self) -> bool:
+        """Whether the template knows reasoning and leaves it open to the model."""
+        return self.codec.may_think and THINK_OPEN in str(self.codec.tokenizer.chat_template)
+
+    def fitted(self, settings: AgentSettings) -> AgentSettings:
+        """The settings with the model's own context limit, so that reaching it is a stop reason and not an error."""
+        limit = min(settings.max_context or self.engine.max_context, self.engine.max_context)
+        return settings.model_copy(update={"max_context": limit})

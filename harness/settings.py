@@ -1,0 +1,83 @@
+"""The settings of each command. A field here is a flag, a key of `--config`, and an entry of the manifest."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
+
+from agents.settings import AgentSettings
+from agents.trace import Record
+from harness.engine.options import EngineOptions
+
+MAY_DIFFER: dict[str, Any] = {"affects_results": False}
+"""Marks a setting that a resumed run may change."""
+
+
+class ExportFormat(StrEnum):
+    PARQUET = "parquet"
+    PREDICTIONS = "predictions"
+    ATIF = "atif"
+
+
+class LoadSettings(Record):
+    # The manifest's environment, not this name, says whether two devices are the same.
+    device: str | None = Field(
+        None, description="cpu, cuda or cuda:N. Default: a GPU if there is one.", json_schema_extra=MAY_DIFFER
+    )
+    trust_remote_code: bool = Field(False, description="Let the model's own code run.", json_schema_extra=MAY_DIFFER)
+
+
+class ModelSettings(EngineOptions, LoadSettings):
+    model: str = Field(min_length=1, description="A hub name or a folder. Required.")
+    revision: str | None = Field(None, description="The hub branch, tag or commit.")
+    dtype: Literal["float32", "bfloat16", "float16"] | None = Field(
+        None, description="Default: the checkpoint's, or float32 on a CPU that lacks instructions for that."
+    )
+    layers: tuple[NonNegativeInt, ...] | None = Field(
+        None, min_length=1, description="Blocks whose output is captured, from 0. Default: five across the depth."
+    )
+
+    @field_validator("layers")
+    @classmethod
+    def _ascending(cls, layers: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        return layers and tuple(sorted(set(layers)))
+
+
+class CaptureSettings(ModelSettings):
+    thinking: bool | None = AgentSettings.model_fields["thinking"]
+    limit: int | None = Field(None, ge=1, description="Use the first N rows.", json_schema_extra=MAY_DIFFER)
+
+
+class RunSettings(AgentSettings, ModelSettings):
+    data: str | None = Field(
+        None, description="The task's data. Short for --task data=PATH.", json_schema_extra=MAY_DIFFER
+    )
+    task: dict[str, Any] = Field({}, description="A setting of the task. Repeatable.", json_schema_extra=MAY_DIFFER)
+    limit: int | None = Field(None, ge=1, description="Use the first N instances.", json_schema_extra=MAY_DIFFER)
+    attempts: int = Field(1, ge=1, le=10_000, description="Traces for each instance.", json_schema_extra=MAY_DIFFER)
+    seed: int = Field(0, description="Seed of sampling.")
+    agent: Literal["model", "oracle", "noop", "scripted"] = Field("model", description="Who writes the replies.")
+    script: Path | None = Field(None, description="For --agent scripted: a JSON list of calls, one a turn.")
+
+    @model_validator(mode="after")
+    def _script_goes_with_scripted(self) -> Self:
+        if (self.agent == "scripted") != (self.script is not None):
+            raise ValueError("--agent scripted and --script go together")
+        return self
+
+    @property
+    def task_settings(self) -> dict[str, Any]:
+        return self.task if self.data is None else self.task | {"data": self.data}
+
+
+class GradeSettings(Record):
+    task: dict[str, Any] = Field({}, description="A setting of the task that differs here, such as data. Repeatable.")
+    only_missing: bool = Field(False, description="Leave traces that are already graded.")
+    concurrency: int = Field(4, ge=1, le=1024, description="Submissions graded at once.")
+
+
+class AuditSettings(LoadSettings):
+    sample: int = Field(4, ge=0, description="Traces recomputed by a plain forward pass. 0 loads no weights.")
+    seed: int = Field(0, description="Seed of the sample.")
+    model: str | None = Field(None, description="Where the run's model is now, if it has moved.")

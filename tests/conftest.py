@@ -1,0 +1,9 @@
+import pytest
+
+from tests.tiny import save_tiny_model
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A tiny random hybrid model with Qwen3.6's template, for `--model`."""
+    return save_tiny_model(tmp_path_factory.mktemp("model"))
