@@ -10,6 +10,7 @@ from probing.dataset import Site
 from probing.fitting import by_dimension, cross_validate, fit_columns, held_out, top_dimensions, training_masks
 from probing.metrics import auroc, estimate
 from probing.report import Estimate, OtherMethods, Stability, TurnResult
+from probing.splits import group_folds
 from probing.sweep import Sweep, group_shortage
 
 _MOST_TURNS = 30
@@ -58,9 +59,8 @@ def across_groups(sweep: Sweep, site: Site, features_DN: np.ndarray, k: int) -> 
     samples = sweep.samples[site]
     if not sweep.rows.groups_hold_instances or group_shortage(samples):
         return None
-    folds = np.unique(samples.groups, return_inverse=True)[1]
-    logits = cross_validate(features_DN, samples.labels[None], folds, [k])[0, 0]
-    return estimate(logits, samples.labels, folds, sweep.clusters(samples), sweep.settings.seed)
+    logits = cross_validate(features_DN, samples.labels[None], group_folds(samples.groups), [k])[0, 0]
+    return estimate(logits, samples.labels, samples.groups, sweep.clusters(samples), sweep.settings.seed)
 
 
 def by_turn(sweep: Sweep, site: Site, k: int) -> tuple[TurnResult, ...]:

@@ -52,7 +52,7 @@ def fit_dimensions(features_DN: np.ndarray, dims_BK: np.ndarray, labels_BN: np.n
         design -= mean
         deviation = np.sqrt(np.square(design) @ share)
         # What is left of a constant dimension is rounding, which must not be scaled up into a feature.
-        scale = np.divide(1, deviation, out=np.zeros_like(deviation), where=deviation > 1e-5 * np.abs(mean))
+        scale = np.divide(1, deviation, out=np.zeros_like(deviation), where=deviation > 1e-5 * np.abs(mean) + 1e-12)
         design *= scale
         design[:, -1] = 1
         fitted, logits[batch] = fit_logistic(design, labels_BN[batch], train)

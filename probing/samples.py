@@ -1,7 +1,6 @@
 """From a dataset's rows to labelled samples, in an order that does not depend on the order of the rows."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +11,7 @@ from probing.errors import Refusal
 from probing.report import Counts
 from probing.settings import Pooling, ProbeSettings
 
+_MOST_GROUPS = 1000
 _LARGEST_VALUE = 1e15  # Squares must stay finite in float32.
 
 
@@ -70,6 +70,11 @@ class LabelledRows:
         self.values = _binary(rows[LABEL_PREFIX + self.label], self.label, settings.threshold)
         self.instance_ids, self.instances = _numbered(rows["instance_id"])
         self.group_ids, self.groups = _numbered(rows["group"].fill_null(""))
+        memberships = np.unique(self.instances * len(self.group_ids) + self.groups)
+        # True of repositories; false of conditions, which each instance occurs in several of.
+        self.groups_hold_instances = len(memberships) == len(self.instance_ids)
+        if (shared := (np.bincount(memberships % len(self.group_ids)) > 1).sum()) > _MOST_GROUPS:
+            raise Refusal(f"{shared} groups hold several instances, and the group baseline takes {_MOST_GROUPS}.")
         names, by_name = _numbered(rows["trace_id"])
         self.traces = np.unique(self.instances * len(names) + by_name, return_inverse=True)[1]
         self.turns, self.tokens = rows["turn"].to_numpy(), rows["token_index"].to_numpy()
@@ -84,11 +89,6 @@ class LabelledRows:
         highest = np.full(self.traces.max() + 1, -1)
         np.maximum.at(highest, self.traces, values)
         return highest
-
-    @cached_property
-    def groups_hold_instances(self) -> bool:
-        """True of repositories; false of conditions, which each instance occurs in several of."""
-        return len(np.unique(self.instances * len(self.group_ids) + self.groups)) == len(self.instance_ids)
 
     def unlabelled(self, site: Site) -> int:
         """How many samples the site loses to missing labels."""

@@ -10,6 +10,7 @@ from probing.samples import Samples
 STOP_AFTER = 10
 """Permutations stop once this many have matched the observed statistic (Besag and Clifford's sequential test)."""
 _SMALLEST_BIN = 6
+_MOST_FOLDS = 20
 
 
 def stratified_folds(labels_N: np.ndarray, clusters_N: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -18,6 +19,11 @@ def stratified_folds(labels_N: np.ndarray, clusters_N: np.ndarray, count: int, s
     share = np.bincount(clusters, labels_N) / np.bincount(clusters)
     order = np.lexsort((np.random.default_rng(seed).random(len(share)), share))
     return (np.argsort(order) % count)[clusters]
+
+
+def group_folds(groups_N: np.ndarray) -> np.ndarray:
+    """A fold for each group. Very many groups share folds, or the work would grow with the square of the data."""
+    return np.unique(groups_N, return_inverse=True)[1] % _MOST_FOLDS
 
 
 def permuted_labels(samples: Samples, folds_N: np.ndarray, seed: int) -> Iterator[np.ndarray]:

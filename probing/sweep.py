@@ -12,7 +12,7 @@ from probing.fitting import by_dimension, cross_validate, cross_validate_random
 from probing.metrics import concordance
 from probing.samples import LabelledRows, Samples
 from probing.settings import ProbeSettings
-from probing.splits import STOP_AFTER, matches, permuted_labels, stratified_folds
+from probing.splits import STOP_AFTER, group_folds, matches, permuted_labels, stratified_folds
 
 Progress = Callable[[int, int], None]
 _CACHE_BYTES = 64 * 2**20
@@ -63,7 +63,7 @@ class Sweep:
 
     def split(self, samples: Samples) -> np.ndarray:
         if self.settings.split == "group":
-            return np.unique(samples.groups, return_inverse=True)[1]
+            return group_folds(samples.groups)
         return stratified_folds(samples.labels, samples.instances, self.settings.folds, self.settings.seed)
 
     def features(self, site: Site) -> np.ndarray:

@@ -14,7 +14,14 @@ def one_row_per_site(vectors_SND: np.ndarray, labels_N: np.ndarray, **columns: A
     """Site `s` is layer `s` at `pre_tool`. `columns` replace the defaults: single-turn traces of equal length."""
     sites, count, width = vectors_SND.shape
     ids = [f"{number:06}" for number in range(count)]
-    defaults = {"trace_id": ids, "instance_id": ids, "group": "", "turn": 0, "position": "pre_tool", "token_index": 100}
+    defaults: dict[str, Any] = {
+        "trace_id": ids,
+        "instance_id": ids,
+        "group": "",
+        "turn": 0,
+        "position": "pre_tool",
+        "token_index": 100,
+    }
     per_site = defaults | {"label_y": labels_N} | columns
     rows = {name: np.tile(np.broadcast_to(values, count), sites) for name, values in per_site.items()}
     rows["layer"] = np.arange(sites).repeat(count)

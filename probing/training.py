@@ -38,7 +38,9 @@ def train_probe(dataset: ActivationDataset, report: Report) -> Probe:
         "l1": l1_weights(features.T, samples.labels),
         "mean_difference": difference,
     }
-    directions = {kind: (v / np.linalg.norm(v)).astype(np.float32) for kind, v in found.items() if v.any()}
+    directions = {
+        kind: (v / np.linalg.norm(v.astype(float))).astype(np.float32) for kind, v in found.items() if v.any()
+    }
     # A sequence's first token has a norm far above the rest, and would be most of any deviation.
     later = rows.tokens[samples.rows] > 0
     spread = later if later.any() else ~later
