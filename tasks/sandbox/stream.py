@@ -1,0 +1,62 @@
+"""The two-way connection to a process in a container."""
+
+import struct
+import time
+from contextlib import suppress
+from socket import SHUT_RDWR
+from typing import Any
+
+STDOUT = 1
+FRAME_HEADER = struct.Struct(">BxxxL")
+SEND_SECONDS = 120
+
+
+class Stream:
+    """Docker's multiplexed stream, read against a deadline, which the SDK's own readers cannot do.
+
+    The process must print nothing before it has been sent something: the SDK loses bytes that arrive together
+    with the HTTP response.
+    """
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        # Plain HTTP gives a read-only file around the socket; TLS and SSH give the socket itself.
+        self._socket = getattr(connection, "_sock", connection)
+        self._buffer = bytearray()
+
+    def send(self, data: bytes) -> None:
+        # A broken connection shows as EOFError at the next read.
+        with suppress(OSError):
+            self._socket.settimeout(SEND_SECONDS)
+            self._socket.sendall(data)
+
+    def receive(self, deadline: float) -> tuple[int, bytes]:
+        """The next frame's channel and bytes. Raises EOFError, or TimeoutError at a `time.monotonic()` value."""
+        self._fill(FRAME_HEADER.size, deadline)
+        channel, size = FRAME_HEADER.unpack_from(self._buffer)
+        end = FRAME_HEADER.size + size
+        self._fill(end, deadline)
+        data = bytes(self._buffer[FRAME_HEADER.size : end])
+        del self._buffer[:end]
+        return channel, data
+
+    def _fill(self, size: int, deadline: float) -> None:
+        while len(self._buffer) < size:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError
+            try:
+                self._socket.settimeout(left)
+                data = self._socket.recv(1 << 18)
+            except TimeoutError:
+                raise
+            except OSError as error:
+                raise EOFError from error
+            if not data:
+                raise EOFError
+            self._buffer += data
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(SHUT_RDWR)
+        self._connection._response.close()
+        self._socket.close()

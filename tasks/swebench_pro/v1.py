@@ -1,0 +1,176 @@
+"""v1: rows of the hub dataset, graded with the scripts in a clone of the benchmark's repository."""
+
+import ast
+import json
+import re
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StringConstraints, ValidationError
+
+from agents.errors import InfrastructureError, UserError
+from tasks.rows import read_rows, validate_rows
+from tasks.sandbox.container import Container
+from tasks.sandbox.daemon import Limits
+from tasks.swebench_pro.files import read_text
+from tasks.swebench_pro.instance import LANGUAGES, Problem, Source, Verifier
+
+DATASET = "ScaleAI/SWE-bench_Pro"
+IMAGES = "jefzda/sweap-images"
+ELEMENT_WITH_FULL_TAG = "instance_element-hq__element-web-ec0f940ef0e8e3b61078f145f34dc40d1938e6c5-vnan"
+MAX_TAG_CHARS = 128
+# The ceilings of the official grader.
+LIMITS = Limits(cpus=4, memory_mb=30 * 1024)
+GRADER_SECONDS = 3600
+
+
+def _decoded(text: str) -> str:
+    """Many rows hold their texts as JSON strings, quotes and escapes included."""
+    if text.startswith('"'):
+        with suppress(ValueError):
+            return str(json.loads(text))
+    return text
+
+
+def _listed(cell: object) -> object:
+    if not isinstance(cell, str):
+        return cell
+    # As the official grader reads them: some cells are Python literals, and the JSON ones are valid Python.
+    try:
+        return ast.literal_eval(cell.strip())
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError) as error:
+        raise ValueError("not a list in JSON or Python; a spreadsheet cuts cells at 32,767 characters") from error
+
+
+Text = Annotated[str, BeforeValidator(lambda cell: "" if cell is None else cell), AfterValidator(_decoded)]
+Tests = Annotated[list[str], BeforeValidator(_listed)]
+Name = Annotated[str, StringConstraints(strip_whitespace=True)]
+
+
+class Row(BaseModel):
+    instance_id: Name = Field(pattern=r"^\w[\w.-]*$")
+    repo: Name = Field(pattern=r"^[\w.-]+/[\w.-]+$")
+    base_commit: Name = Field(pattern=r"^[0-9a-fA-F]{7,64}$")
+    patch: str = Field(min_length=1)
+    problem_statement: Text = Field(min_length=1)
+    requirements: Text
+    interface: Text
+    fail_to_pass: Tests = Field(min_length=1)
+    pass_to_pass: Tests
+    before_repo_set_cmd: Name = Field(min_length=1)
+    selected_test_files_to_run: Tests
+    repo_language: Name | None = None
+    dockerhub_tag: Name | None = None
+    docker_image: str | None = None
+
+
+class TestResult(BaseModel):
+    name: str
+    status: str
+
+
+class TestReport(BaseModel):
+    tests: list[TestResult]
+
+
+def image_tag(instance_id: str, repo: str) -> str:
+    """The tag of an instance's image, for exports that lack the column."""
+    prefix, rest = repo.lower().replace("/", "."), instance_id.removeprefix("instance_")
+    if instance_id != ELEMENT_WITH_FULL_TAG:
+        prefix, rest = prefix.replace(".element-web", ".element"), rest.removesuffix("-vnan")
+    return f"{prefix}-{rest}"[:MAX_TAG_CHARS]
+
+
+def exports(dockerfile: str) -> list[str]:
+    """A Dockerfile's `ENV K=v` and `ENV K v` lines as shell commands."""
+    commands = []
+    for name, value in re.findall(r"^\s*ENV[ \t]+(\w+)(.+)", dockerfile.replace("\\\n", ""), re.MULTILINE):
+        quoted = '"' + value.strip().strip('"').replace('"', '\\"') + '"'
+        commands.append(f"export {name}{value}" if value.startswith("=") else f"export {name}={quoted}")
+    return commands
+
+
+@dataclass(frozen=True)
+class GradedRow(Source):
+    row: Row
+    clone: Path | None
+
+    def gold_patch(self) -> bytes:
+        # Tools that trim cells take the last newline, without which git calls a patch corrupt.
+        return self.row.patch.removesuffix("\n").encode() + b"\n"
+
+    def check_gradable(self) -> None:
+        self.verifier()
+
+    def _read(self, folder: str, name: str) -> str:
+        if self.clone is None:
+            raise UserError(
+                "v1 is graded with the scripts in a clone of https://github.com/scaleapi/SWE-bench_Pro-os: "
+                "add --task clone=PATH, or --task defer_grading=true"
+            )
+        return read_text(self.clone / folder / self.row.instance_id / name)
+
+    def verifier(self) -> Verifier:
+        row = self.row
+        files = {
+            f"/workspace/{name}": self._read("run_scripts", name).encode() for name in ("run_script.sh", "parser.py")
+        }
+        dockerfiles = [self._read(f"dockerfiles/{kind}_dockerfile", "Dockerfile") for kind in ("base", "instance")]
+        selected = ",".join(row.selected_test_files_to_run)
+        logs = "/workspace/stdout.log", "/workspace/stderr.log"
+        commands = [
+            *exports("\n".join(dockerfiles)),
+            # Checks the hidden tests out of the fixing commit.
+            row.before_repo_set_cmd.splitlines()[-1],
+            f"bash /workspace/run_script.sh {shlex.quote(selected) if selected else ''} >{logs[0]} 2>{logs[1]}",
+            "rm -f /workspace/output.json",
+            f'"$(command -v python || echo python3)" /workspace/parser.py {" ".join(logs)} /workspace/output.json',
+        ]
+        # The expected names belong to the verifier: an earlier gold check does not hold for other ones.
+        files["/workspace/expected.json"] = json.dumps([row.fail_to_pass, row.pass_to_pass]).encode()
+        files["/workspace/grade.sh"] = "\n".join(commands).encode()
+        return Verifier(files, "bash /workspace/grade.sh", {}, GRADER_SECONDS, network=True)
+
+    def resolved(self, container: Container, log: str) -> bool:
+        try:
+            report = TestReport.model_validate_json(container.run("cat /workspace/output.json").stdout)
+        except ValidationError as error:
+            raise InfrastructureError(f"parser.py left no readable output.json. The output ended: {log}") from error
+        passed = {test.name for test in report.tests if test.status == "PASSED"}
+        return passed.issuperset(self.row.fail_to_pass + self.row.pass_to_pass)
+
+
+def read_file(path: Path, clone: Path | None) -> list[Problem]:
+    return [_problem(row, clone) for row in read_rows(path, Row, unique="instance_id")]
+
+
+def read_hub(clone: Path | None) -> list[Problem]:
+    import datasets
+
+    try:
+        rows = datasets.load_dataset(DATASET, "v1", split="test")
+    except Exception as error:  # The hub's failures share no base class.
+        raise UserError(
+            f"cannot load {DATASET} from the hub ({error}); --data also takes a file of its rows"
+        ) from error
+    located = ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    return [_problem(row, clone) for row in validate_rows(DATASET, located, Row, unique="instance_id")]
+
+
+def _problem(row: Row, clone: Path | None) -> Problem:
+    if "swe-bench_pro-v2" in (row.docker_image or ""):
+        raise UserError("these rows are V2's, which v1's scripts would grade wrongly; give the folder v2/tasks instead")
+    sections = {"Issue": row.problem_statement, "Requirements": row.requirements, "New interfaces": row.interface}
+    return Problem(
+        id=row.instance_id,
+        group=row.repo,
+        language=row.repo_language or LANGUAGES.get(row.repo),
+        instruction="\n\n".join(f"# {title}\n\n{text.strip()}" for title, text in sections.items() if text.strip()),
+        image=f"{IMAGES}:{row.dockerhub_tag or image_tag(row.instance_id, row.repo)}",
+        limits=LIMITS,
+        base_commit=row.base_commit,
+        source=GradedRow(row, clone),
+    )

@@ -1,0 +1,115 @@
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from agents.errors import InfrastructureError, UserError
+from tasks.sandbox.daemon import LABEL, Daemon
+from tasks.sandbox.shell import Shell
+from tests.docker_support import IMAGE, LIMITS, client, containers, eventually, needs_docker, running_daemon
+
+CHILD = f"""
+import sys
+from tasks.sandbox.daemon import Daemon, Limits
+daemon = Daemon(lease_seconds=int(sys.argv[1]))
+daemon.start({IMAGE!r}, Limits(1, 64))
+print(daemon.owner, flush=True)
+input()
+"""
+
+
+def test_a_missing_daemon_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
+    with pytest.raises(UserError, match="no Docker daemon"):
+        Daemon()
+
+
+@needs_docker
+def test_closing_removes_containers_and_frees_waiting_threads():
+    with ThreadPoolExecutor() as pool:
+        with running_daemon() as daemon:
+            container = daemon.start(IMAGE, LIMITS)
+            waiting = [pool.submit(Shell(container, "/", 99).run, "sleep 99"), pool.submit(container.run, "sleep 99")]
+            time.sleep(0.5)
+        assert containers(owner=daemon.owner) == []
+        assert all(isinstance(call.exception(timeout=20), InfrastructureError) for call in waiting)
+    with pytest.raises(InfrastructureError, match="closing"):
+        daemon.start(IMAGE, LIMITS)
+
+
+@needs_docker
+@pytest.mark.parametrize(("signal", "lease"), [(9, 600), (19, 2)], ids=["killed", "frozen"])
+def test_containers_end_with_a_run_that_cannot_clean_up(signal, lease):
+    with subprocess.Popen([sys.executable, "-c", CHILD, str(lease)], stdin=-1, stdout=-1, text=True) as child:
+        try:
+            owner = child.stdout.readline().strip()
+            assert len(containers(owner=owner)) == 1
+            child.send_signal(signal)
+            assert eventually(lambda: not containers(owner=owner))
+        finally:
+            child.kill()
+
+
+@needs_docker
+def test_reaping_spares_live_runs():
+    stopped = client().containers.create(IMAGE, "true", labels={LABEL: "crashed"}, network_mode="none")
+    stopped.start()
+    starting = client().containers.create(IMAGE, "true", labels={LABEL: "starting"})
+    try:
+        eventually(lambda: [found["State"] for found in containers(owner="crashed")] != ["running"])
+        with running_daemon() as live:
+            container = live.start(IMAGE, LIMITS)
+            Daemon().close()
+            assert container.run("echo alive").stdout == b"alive\n"
+        assert (len(containers(owner="crashed")), len(containers(owner="starting"))) == (0, 1)
+    finally:
+        starting.remove()
+
+
+@needs_docker
+def test_a_lease_is_renewed():
+    with running_daemon(lease_seconds=2) as short:
+        assert short.start(IMAGE, LIMITS).run("sleep 3; echo alive").stdout == b"alive\n"
+
+
+@needs_docker
+@pytest.mark.skipif("DOCKER_HOST" in os.environ, reason="relays to the local daemon's socket")
+def test_a_daemon_behind_docker_host_works_and_its_loss_is_no_outcome(monkeypatch, tmp_path):
+    listener, sockets = socket.socket(socket.AF_UNIX), []
+    listener.bind(str(tmp_path / "s"))
+    listener.listen()
+
+    def copy(source, target):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    def relay():
+        with suppress(OSError):
+            while near := listener.accept()[0]:
+                far = socket.socket(socket.AF_UNIX)
+                far.connect("/var/run/docker.sock")
+                sockets.extend([near, far])
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=copy, args=ends, daemon=True).start()
+
+    threading.Thread(target=relay, daemon=True).start()
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/s")
+    with running_daemon() as daemon:
+        container = daemon.start(IMAGE, LIMITS)
+        container.upload({"/sent": b"through the API"})
+        shell = Shell(container, "/", 20)
+        assert shell.run("cat sent").output == "through the API"
+        for end in (listener, *sockets):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+        with pytest.raises(InfrastructureError):
+            shell.run("true")
+    assert eventually(lambda: not containers(owner=daemon.owner))

@@ -1,0 +1,115 @@
+"""Real pulls by the daemon, from a small registry that the test serves on the loopback address."""
+
+import gzip
+import io
+import json
+import os
+import tarfile
+import threading
+import uuid
+from hashlib import sha256
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from agents.errors import UserError
+from tasks.sandbox.images import AHEAD, IDLE_IMAGES, Images
+from tests.docker_support import IMAGE, client, eventually, needs_docker
+
+pytestmark = [needs_docker, pytest.mark.skipif("DOCKER_HOST" in os.environ, reason="the daemon must be local")]
+MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
+
+
+class Registry(BaseHTTPRequestHandler):
+    def do_GET(self):
+        name, server = self.path.rpartition("/")[2], self.server
+        status, body = 200, server.content.get(name)
+        if body is None:
+            status, body = 404, b'{"errors": [{"code": "MANIFEST_UNKNOWN", "message": "manifest unknown"}]}'
+        elif "/manifests/" in self.path and time_to_fail(server):
+            status, body = 503, b""
+        self.send_response(status)
+        self.send_header("Content-Type", MANIFEST if status == 200 else "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Docker-Content-Digest", digest(body))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def time_to_fail(server):
+    server.failures -= 1
+    return server.failures >= 0
+
+
+def digest(data):
+    return f"sha256:{sha256(data).hexdigest()}"
+
+
+def publish(server):
+    tag, layer = uuid.uuid4().hex, io.BytesIO()
+    with tarfile.open(fileobj=layer, mode="w") as tar:
+        tar.addfile(tarfile.TarInfo(tag))
+
+    def blob(kind, data):
+        server.content[digest(data)] = data
+        return {"mediaType": f"application/vnd.docker.{kind}", "size": len(data), "digest": digest(data)}
+
+    rootfs = {"type": "layers", "diff_ids": [digest(layer.getvalue())]}
+    config = blob(
+        "container.image.v1+json", json.dumps({"architecture": "amd64", "os": "linux", "rootfs": rootfs}).encode()
+    )
+    layers = [blob("image.rootfs.diff.tar.gzip", gzip.compress(layer.getvalue()))]
+    manifest = json.dumps({"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": layers}).encode()
+    server.content |= {tag: manifest, digest(manifest): manifest}
+    return f"{server.name}:{tag}"
+
+
+@pytest.fixture
+def registry():
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Registry)
+    server.content, server.failures, server.name = {"": b"{}"}, 0, f"127.0.0.1:{server.server_port}/test"
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+    for image in client().images.list(server.name):
+        image.remove(force=True)
+
+
+def local(registry):
+    return {tag for image in client().api.images(registry.name) for tag in image["RepoTags"]}
+
+
+def test_images_are_pulled_ahead_and_only_those_pulled_are_removed(registry, capsys):
+    names = [publish(registry) for _ in range(IDLE_IMAGES + 2)]
+    images = Images(client().api, remove=True)
+    images.plan([IMAGE, *names])
+    assert eventually(lambda: local(registry) == set(names[:AHEAD]))
+    for name in [IMAGE, *names]:
+        assert images.acquire(name) == client().images.get(name).id
+        images.release(name)
+    assert local(registry) == set(names[-IDLE_IMAGES:])
+    images.close()
+    assert not local(registry) and client().images.list(IMAGE)
+    assert capsys.readouterr().err.count(f"Pulling {names[0]}\n") == 1
+
+
+def test_a_failed_pull_is_retried_and_the_image_kept(registry, capsys):
+    name, registry.failures = publish(registry), 2
+    images = Images(client().api)
+    images.acquire(name)
+    images.release(name)
+    images.close()
+    assert local(registry) == {name}
+    assert capsys.readouterr().err.count("Pulling") > 1
+
+
+def test_a_missing_image_is_reported_before_anything_is_pulled(registry):
+    with pytest.raises(UserError, match="test:absent"):
+        Images(client().api).plan([publish(registry), f"{registry.name}:absent"])
+    assert not local(registry)

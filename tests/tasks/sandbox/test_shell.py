@@ -1,0 +1,158 @@
+import json
+import random
+import time
+import tracemalloc
+
+import pytest
+
+from agents.errors import InfrastructureError
+from tasks.sandbox.daemon import Limits
+from tasks.sandbox.shell import Answer, Shell
+from tests.docker_support import IMAGE, LIMITS, client, eventually, needs_docker, running_daemon
+
+pytestmark = needs_docker
+LIVE = "grep -las '^{}' /proc/[0-9]*/cmdline | wc -l"
+
+
+@pytest.fixture(scope="module")
+def run(shared_container):
+    return Shell(shared_container, "/tmp", seconds=20).run
+
+
+def test_directory_variables_functions_and_a_virtual_environment_are_kept(run):
+    assert run("mkdir -p '/tmp/a b'; cd '/tmp/a b'; export A=$'1\\n\\xff'; b=(x 'y z'); f() { echo f$1; }").ok
+    assert run('pwd; printenv A | od -An -c; echo "${b[1]}"; f 2').output.split() == (
+        ["/tmp/a", "b", "1", "\\n", "377", "\\n", "y", "z", "f2"]
+    )
+    assert run("python3 -m venv --without-pip /tmp/venv && source /tmp/venv/bin/activate; unset A").ok
+    assert run("command -v python; echo ${A-unset}").output == "/tmp/venv/bin/python\nunset\n"
+    run("deactivate; cd /tmp")
+    assert run("command -v python3; cd -").output == "/usr/bin/python3\n/tmp/a b\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [
+        ("printf 'a\\nb'", "a\nb"),
+        ("printf 'a\\r\\n'; echo err >&2; echo é", "a\r\nerr\né\n"),
+        ("cat <<'EOF'\n\ta\\b $x\nEOF", "\ta\\b $x\n"),
+        ('echo "if(!ok)"', "if(!ok)\n"),
+        ("printf 'a\\0b\\377'", "a�b�"),
+        ("echo $# $1", "0\n"),
+        ("", ""),
+        (f"wc -c <<<{'é' * 200_000}", "400001\n"),
+    ],
+    ids=range(8),
+)
+def test_output_is_exact_and_repeats(run, command, output):
+    assert [(result.output, result.ok) for result in (run(command), run(command))] == [(output, True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [
+        ("exit 3", "[exit code 3]"),
+        ("set -e; false; echo no", "[exit code 1]"),
+        ("set -eu", ""),
+        ("exec >/tmp/o; echo hidden; (exit 4)", "[exit code 4]"),
+        ("exec echo gone", "gone\n"),
+        ("trap 'echo bye' EXIT", "bye\n"),
+        ("kill -9 $$", "[exit code 137]"),
+        ("nonesuch", "bash: line 1: nonesuch: command not found\n[exit code 127]"),
+        ("kill -9 -1", "[the shell was killed; all processes were ended]"),
+    ],
+)
+def test_true_exit_code_and_the_next_call_works(run, command, output):
+    run("kept=yes")
+    assert run(command).output == output
+    assert run("false; echo $kept$unset").output == "yes\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "cat",
+        "python3",
+        "echo 'open",
+        "cat <<EOF\nopen",
+        "git init -q /tmp/r; cd /tmp/r; git -c user.name=a -c user.email=a@b commit --allow-empty -m a; git log",
+    ],
+)
+def test_nothing_waits_for_input(run, command):
+    assert "timed out" not in run(command).output
+    assert run("echo next").output == "next\n"
+
+
+def test_a_time_out_returns_partial_output_and_kills_only_that_command(container):
+    run = Shell(container, "/tmp", seconds=1).run
+    run("kept=yes; tail -f /dev/null &")
+    result = run("echo partial; trap '' TERM INT HUP; setsid sleep 99 & (sleep 99 &); timeout 99 sleep 99")
+    assert (result.output, result.ok) == ("partial\n[timed out after 1 seconds]", False)
+    assert run(f"echo $kept; {LIVE.format('sleep')}; {LIVE.format('tail')}").output == "yes\n0\n1\n"
+    assert eventually(lambda: run("grep -ls '^State:.Z' /proc/[0-9]*/status | wc -l").output == "0\n", seconds=5)
+
+
+def test_a_background_job_neither_delays_nor_reaches_a_result_and_lives_on(run):
+    assert run("(sleep 1; seq 100000; echo late; touch /tmp/survived) &").output == ""
+    assert run("ls /tmp/survived 2>/dev/null; until [[ -e /tmp/survived ]]; do sleep .1; done").output == ""
+
+
+def test_floods_keep_the_tail_in_bounded_memory(run):
+    output = run("seq 200000; echo END").output
+    assert output.startswith("1\n2\n") and output.endswith("200000\nEND\n")
+    tracemalloc.start()
+    result = run("yes")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result.output.endswith("MB of output]") and not result.ok
+    assert peak < 16 << 20
+    assert run("echo next").output == "next\n"
+
+
+@pytest.mark.parametrize("command", ["echo a\0b", "echo \ud800"], ids=["nul", "surrogate"])
+def test_text_that_bash_cannot_hold_is_refused(run, command):
+    assert not run(command).ok
+
+
+def test_nothing_of_the_host_is_inside(monkeypatch, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"proxies": {"default": {"noProxy": "host-secret"}}}))
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    monkeypatch.setenv("SOME_TOKEN", "host-secret")
+    with running_daemon() as daemon:
+        container = daemon.start(IMAGE, LIMITS)
+        run = Shell(container, "/tmp", seconds=20).run
+        assert "host-secret" not in run("env; cat /proc/1/environ").output
+        assert run("ls -d /sys/class/net/e*; cat /proc/sys/kernel/hostname").output.endswith("directory\nlocalhost\n")
+        details = daemon.api.inspect_container(container.id)
+    host = details["HostConfig"]
+    assert (details["Mounts"], host["NetworkMode"], host["Privileged"], host["CapAdd"]) == ([], "none", False, None)
+    assert (host["Memory"], host["NanoCpus"], host["PidsLimit"]) == (256 << 20, 10**9, 4096)
+
+
+def test_running_out_of_memory_or_processes_is_an_outcome(daemon):
+    run = Shell(daemon.start(IMAGE, Limits(cpus=1, memory_mb=64, processes=32)), "/tmp", seconds=2).run
+    assert run("python3 -c 'x = b\"x\" * 2**28'").output.endswith("[exit code 137]")
+    assert not run("for i in {1..50}; do sleep 99 & done").ok
+    assert eventually(lambda: run("echo next").output == "next\n")
+
+
+def test_a_lost_container_is_no_outcome(container):
+    run = Shell(container, "/tmp", seconds=20).run
+    assert run("true").ok
+    client().api.kill(container.id)
+    started = time.monotonic()
+    with pytest.raises(InfrastructureError):
+        run("true")
+    assert time.monotonic() - started < 10
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_answer_does_not_depend_on_how_it_is_cut_up(seed):
+    rng = random.Random(seed)
+    body = bytes(rng.choices(b"MARKE\n", k=rng.choice([0, 3, 200]))).replace(b"MARKER", b"")
+    data, answer = b"late MARKER" + body + b"MARKER042 late", Answer(b"MARKER")
+    while answer.code is None:
+        size = rng.randint(1, 12)
+        answer.feed(data[:size])
+        data = data[size:]
+    assert (answer.code, answer.text()) == (42, body.decode())
