@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -140,7 +141,7 @@ def _json_rows(path: Path, text: str) -> Located:
         yield "row 1", _parse_json(str(path), text)
     else:
         # Not splitlines, which also breaks at characters that JSON strings may hold, such as U+2028.
-        for number, line in enumerate(text.split("\n"), 1):
+        for number, line in enumerate(io.StringIO(text, newline=None), 1):
             if line.strip():
                 yield f"row {number}", _parse_json(f"{path}, row {number}", line)
 
@@ -149,16 +150,23 @@ def _csv_rows(path: Path, text: str, model: type[BaseModel]) -> Located:
     csv.field_size_limit(MAX_FILE_BYTES)
     fields = _fields(model)
 
-    def fit(delimiter: str) -> tuple[int, int]:
+    def first_row(delimiter: str) -> list[str]:
         rows = csv.reader(io.StringIO(text[:65536], newline=""), delimiter=delimiter)
-        names = next((row for row in rows if "".join(row).strip(",; \t")), [])
+        return next((row for row in rows if "".join(row).strip(",; \t")), [])
+
+    def fit(delimiter: str) -> tuple[int, int]:
+        names = first_row(delimiter)
         return sum(_fold(name) in fields for name in names), len(names)
 
+    text = re.sub(r"\Asep=.(?=[\r\n])", "", text)  # Excel's hint, which becomes a blank row.
     delimiter = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=fit)
+    # A leading space is part of a value, unless the header shows that one follows every separator.
+    spaced = {name[:1] for name in first_row(delimiter)[1:]} == {" "}
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     number = 0
     try:
-        for number, cells in enumerate(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True), 1):
+        for number, cells in enumerate(reader, 1):
             if not "".join(cells).strip():
                 continue
             if header:

@@ -31,6 +31,8 @@ def write(tmp_path, name, content):
         ("a.json", json.dumps(ROWS, indent=2)),
         ("a.json", "\n".join(LINES)),
         ("a.JSONL", "\ufeff" + "\r\n\r\n".join(LINES) + "\r\n"),
+        ("a.jsonl", "\r".join(LINES)),
+        ("a.csv", 'sep=,\nlabel, id, tags\n1, 007, "[""x""]"\n0, "é\u2028,;b", []\n'),
         ("a.txt", json.dumps(ROWS)),
         ("a.csv", 'id,label,tags,group\n007,1,"[""x""]",\n"é\u2028,;b",0,,\n'),
         ("a.csv", '\ufeff;;\r\nID; Label ;Tags;\r\n;;\r\n007;TRUE;"[""x""]";\r\n"é\u2028,;b";false\r\n'),
