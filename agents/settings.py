@@ -1,30 +1,25 @@
 """How an agent samples, and when it is stopped."""
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field
 
 from agents.trace import Position, Record
 
 
 class AgentSettings(Record):
-    max_turns: PositiveInt = 30
-    temperature: float = Field(default=1.0, ge=0, allow_inf_nan=False)
-    top_p: float = Field(default=0.95, gt=0, le=1)
-    max_new_tokens: PositiveInt = 8192
-    """Of one sampled reply. A reply cut here is invalid, and the model is told."""
-    max_trace_tokens: PositiveInt | None = None
-    """Of all the replies of a trace together."""
-    max_context: PositiveInt | None = None
-    """Of the whole trace: prompts, replies and tool results."""
-    max_seconds: PositiveFloat | None = None
-    max_output_chars: PositiveInt = 32_000
-    """Of one tool result. Its head and tail are kept."""
-    max_invalid_replies: PositiveInt = 3
-    """In a row."""
-    constrain: bool = False
-    """Allow only well-formed calls. Off by default, since it changes the distribution being studied."""
-    thinking: bool | None = None
-    """The chat template's `enable_thinking`. None leaves the template's default."""
-    positions: tuple[Position, ...] = Field(default=tuple(Position), min_length=1)
+    max_turns: int = Field(default=30, ge=1, description="Replies in a trace.")
+    temperature: float = Field(default=1.0, ge=0, allow_inf_nan=False, description="Of sampling. 0 is greedy.")
+    top_p: float = Field(default=0.95, gt=0, le=1, description="Of nucleus sampling.")
+    max_new_tokens: int = Field(default=8192, ge=1, description="Tokens in one sampled reply.")
+    max_trace_tokens: int | None = Field(default=None, ge=1, description="Tokens in all the replies of a trace.")
+    max_context: int | None = Field(default=None, ge=1, description="Tokens in a whole trace. Default: the model's.")
+    max_seconds: float | None = Field(default=None, gt=0, allow_inf_nan=False, description="Wall time of a trace.")
+    max_output_chars: int = Field(default=32_000, ge=1, description="Of one tool result; head and tail are kept.")
+    max_invalid_replies: int = Field(default=3, ge=1, description="Replies in a row without a sound call.")
+    constrain: bool = Field(
+        default=False, description="Allow only well-formed calls. Helps small models, but changes what is sampled."
+    )
+    thinking: bool | None = Field(default=None, description="The template's enable_thinking. Default: its own.")
+    positions: tuple[Position, ...] = Field(default=tuple(Position), min_length=1, description="Where to capture.")
 
     @property
     def template_options(self) -> dict[str, bool]:

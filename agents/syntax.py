@@ -125,7 +125,7 @@ def _scan(text: str, at: int, truncated: bool) -> tuple[tuple[WrittenCall, ...],
 def _block(text: str, start: int, truncated: bool) -> list[WrittenCall]:
     """The calls from one opening marker to its closing marker."""
     at = _skip_space(text, start + len(CALL_OPEN)) if text.startswith(CALL_OPEN, start) else start
-    calls = []
+    calls: list[WrittenCall] = []
     while True:
         name, arguments, at = _json_call(text, at) if text.startswith("{", at) else _xml_call(text, at)
         at = _skip_space(text, at)
