@@ -15,10 +15,11 @@ from tasks.base import Environment, Labels, Submission, Task, final_arguments
 from tasks.hotpotqa.library import CLOSED_BOOK_TOOLS, Library, title_key
 from tasks.hotpotqa.questions import HUB_DATASET, Question, hub_questions
 from tasks.hotpotqa.scoring import score_question
-from tasks.hotpotqa.synthetic import synthetic_questions
+from tasks.hotpotqa.synthetic import synthetic_examples, synthetic_questions
 from tasks.rows import read_rows
 
 SYNTHETIC = "synthetic"
+PROMPTS = files(__package__) / "prompts"
 
 
 class HotpotSettings(Record):
@@ -113,11 +114,9 @@ class HotpotQA(Task[Question]):
     @cached_property
     def _opening(self) -> list[Message]:
         """The system prompt and the worked examples, whose results come from the real tools."""
-        prompts = files(__package__) / "prompts"
-        system = prompts / ("closed_book.txt" if self.settings.closed_book else "open_book.txt")
+        system = PROMPTS / ("closed_book.txt" if self.settings.closed_book else "open_book.txt")
         messages: list[Message] = [{"role": "system", "content": system.read_text("utf-8").strip()}]
-        for line in (prompts / "examples.jsonl").read_text("utf-8").splitlines() if self.settings.examples else ():
-            example = Question.model_validate_json(line)
+        for example in self._examples() if self.settings.examples else ():
             messages.append(_ask(example))
             if not self.settings.closed_book:
                 messages.append(call_message(Call(name="search", arguments={"query": example.question})))
@@ -125,6 +124,12 @@ class HotpotQA(Task[Question]):
                 messages.append({"role": "tool", "name": "search", "content": found.output})
             messages.append(call_message(Call(name="finish", arguments={"answer": example.answer})))
         return messages
+
+    def _examples(self) -> list[Question]:
+        if self.settings.data == SYNTHETIC:
+            return synthetic_examples()
+        lines = (PROMPTS / "examples.jsonl").read_text("utf-8").splitlines()
+        return [Question.model_validate_json(line) for line in lines]
 
 
 def _ask(question: Question) -> Message:

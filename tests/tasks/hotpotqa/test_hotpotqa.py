@@ -1,0 +1,151 @@
+import asyncio
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from agents.errors import UserError
+from agents.loop import AgentSettings, Episode
+from agents.trace import Call
+from tasks.hotpotqa import HotpotQA, score_predictions
+from tasks.hotpotqa.library import Library
+from tasks.hotpotqa.questions import Question
+from tasks.hotpotqa.scoring import score_question
+from tasks.hotpotqa.synthetic import synthetic_examples, synthetic_questions
+from tests.agents.fakes import FakeContext, codec_for
+from tests.tiny import SHARED_DATA
+
+REAL = SHARED_DATA / "hotpotqa"
+needs_data = pytest.mark.skipif(not REAL.exists(), reason="the HotpotQA files are absent")
+ROW = {
+    "_id": "q1",
+    "question": "Where does the owner of Salt & Co live?",
+    "answer": "The Hague",
+    "level": "easy",
+    "supporting_facts": [["Salt &amp; Co", 0], ["Ana", 2]],
+    "context": [["Salt &amp; Co", ["Ana owns it."]], ["Ana", ["Ana is a cook.", " ", " She lives in The Hague."]]],
+}
+HUB_ROW = {key: ROW[key] for key in ("question", "answer")} | {
+    "id": "q1",
+    "supporting_facts": {"title": ["Salt &amp; Co", "Ana"], "sent_id": [0, 2]},
+    "context": {"title": ["Salt &amp; Co", "Ana"], "sentences": [text for _, text in ROW["context"]]},
+}
+QUESTION = Question.model_validate(ROW)
+
+
+def task_with(**settings):
+    return HotpotQA(HotpotQA.Settings(**settings))
+
+
+def saved(path, value):
+    path.write_text(json.dumps(value))
+    return str(path)
+
+
+def attempt(task, question, script, template=None):
+    environment = task.open(question)
+    parts = FakeContext(), codec_for(template), task.messages(question), environment.tools, AgentSettings()
+    return environment.submit(asyncio.run(Episode(*parts, script=script, blocking=task.blocking).run()))
+
+
+def test_both_layouts_give_the_same_question(tmp_path):
+    pq.write_table(pa.Table.from_pylist([HUB_ROW]), tmp_path / "b.parquet")
+    assert task_with(data=saved(tmp_path / "a.json", [ROW])).instances() == [QUESTION]
+    assert task_with(data=str(tmp_path / "b.parquet")).instances() == [QUESTION]
+
+
+def test_the_default_loads_the_hubs_layout(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    copy = tmp_path / "hotpot_qa"
+    (copy / "distractor").mkdir(parents=True)
+    pq.write_table(pa.Table.from_pylist([HUB_ROW]), copy / "distractor" / "validation-00000-of-00001.parquet")
+    config = {"config_name": "distractor", "data_files": [{"split": "validation", "path": "distractor/validation-*"}]}
+    (copy / "README.md").write_text(f"---\nconfigs: {json.dumps([config])}\n---\n")
+    monkeypatch.setattr("tasks.hotpotqa.task.HUB_DATASET", str(copy))
+    assert HotpotQA().instances() == task_with(data=str(copy)).instances() == [QUESTION]
+    with pytest.raises(UserError, match=r"cannot load.*test"):
+        task_with(split="test").instances()
+
+
+@needs_data
+def test_scores_equal_the_official_scorers():
+    scores = score_predictions(REAL / "dev_distractor.json", REAL / "predictions.json")
+    assert list(scores.items()) == list(json.loads((REAL / "predictions_scores.json").read_text()).items())
+
+
+@needs_data
+@pytest.mark.parametrize("name", ["dev_distractor.json", "dev_distractor_hub_layout.jsonl", "dev_fullwiki.jsonl"])
+def test_the_oracle_solves_real_questions(name):
+    task = task_with(data=str(REAL / name))
+    for question in task.instances()[:25]:
+        assert all(task.grade(question, attempt(task, question, task.oracle(question), "qwen3_6")).values())
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "em", "f1"),
+    [("the U.S.!", "US", 1, 1), ("red red fox", "red", 0, 0.5), ("yes sir", "yes", 0, 0), (None, "The", 0, 0)],
+)
+def test_answer_metrics(answer, gold, em, f1):
+    scores = score_question(QUESTION.model_copy(update={"answer": gold}), answer, None)
+    assert (scores["em"], scores["f1"]) == (em, f1)
+
+
+def test_predictions_round_trip_and_a_missing_one_scores_zero(tmp_path):
+    data = saved(tmp_path / "data.json", [ROW, ROW | {"_id": "q2"}])
+    task = task_with(data=data)
+    finish = Call(name="finish", arguments={"answer": "hague", "supporting_facts": [["salt & co", 0], ["Ana", 2]]})
+    predictions = task.predictions({"q1": attempt(task, QUESTION, [finish]), "q2": {}})
+    assert set(score_predictions(data, saved(tmp_path / "p.json", predictions)).values()) == {0.5}
+    with pytest.raises(UserError, match="no id in"):
+        score_predictions(data, saved(tmp_path / "p.json", {"answer": {"other": "x"}}))
+    with pytest.raises(UserError, match="have no answer"):
+        score_predictions(saved(tmp_path / "test.json", [ROW | {"answer": None}]), tmp_path / "p.json")
+
+
+def test_unfinished_is_wrong_and_unanswerable_is_missing():
+    task = HotpotQA()
+    for script in (task.oracle(QUESTION)[:1], task.noop(QUESTION)):
+        labels = task.grade(QUESTION, attempt(task, QUESTION, script))
+        assert labels["answer_correct"] is False and labels["f1"] == 0
+    assert set(task.grade(Question(id="t", question="?", answer=""), {"answer": ""}).values()) == {None}
+
+
+def test_closed_book(tmp_path):
+    data = saved(tmp_path / "data.json", [ROW | {"context": []}])
+    task = task_with(data=data, closed_book=True)
+    assert [tool.name for tool in task.open(QUESTION).tools] == ["finish"]
+    labels = task.grade(QUESTION, attempt(task, QUESTION, task.oracle(QUESTION)))
+    assert (labels["answer_correct"], labels["sp_f1"]) == (True, None)
+    with pytest.raises(UserError, match="closed_book"):
+        task_with(data=data).prepare(task.instances())
+
+
+def test_search_and_read():
+    library = Library(QUESTION.context)
+    assert library.search("who lives in hague").output == "Ana: Ana is a cook."
+    assert library.read("ana").output == "Ana\n[0] Ana is a cook.\n[2] She lives in The Hague."
+    assert library.read("Salt & Co").ok and not library.read("Bob").ok
+    assert not any(library.search(query).ok for query in ("", "the", "zebra"))
+    assert not Library([]).search("Ana").ok
+
+
+@pytest.mark.parametrize("corpus", ["question", "file"])
+def test_corpus(tmp_path, corpus):
+    other = ROW | {"_id": "q2", "context": [["Zebra", ["It has stripes."]]]}
+    task = task_with(data=saved(tmp_path / "data.json", [ROW, other]), corpus=corpus)
+    assert task.open(QUESTION).tools[0].run(query="stripes").ok == (corpus == "file")
+
+
+def test_synthetic_questions_are_seeded_solvable_and_not_given_away():
+    questions = synthetic_questions(200, seed=0)
+    assert questions[:5] == synthetic_questions(5, seed=0)
+    assert [row.question for row in questions] != [row.question for row in synthetic_questions(200, seed=1)]
+    shown = " ".join(example.model_dump_json() for example in synthetic_examples())
+    for question in questions:
+        (work, _), (person, _) = question.supporting_facts
+        assert question.id.startswith("synthetic") and person in dict(question.context)[work][0]
+        assert work in question.question and person not in question.question
+        assert [title for title, (text,) in question.context if question.answer in text] == [person]
+        assert question.answer not in shown
