@@ -5,6 +5,8 @@ import random
 
 import torch
 
+from harness.engine.reference import torch_delta_rule
+
 
 def plain_pass(model, tokens, edits=()):
     """Residuals [tokens, blocks, width] and log-probabilities [tokens, vocabulary], on the CPU.
@@ -23,7 +25,7 @@ def plain_pass(model, tokens, edits=()):
         return output
 
     handles = [block.register_forward_hook(hook) for block in blocks]
-    with torch.no_grad():
+    with torch.no_grad(), torch_delta_rule(model):
         logits = model(torch.tensor([list(tokens)], device=model.device), use_cache=False).logits[0]
     for handle in handles:
         handle.remove()

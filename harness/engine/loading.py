@@ -65,8 +65,10 @@ def load_model(
         text_config = config.get_text_config() if config.model_type in WRAPPERS else config
         check_supported(text_config)
         precision = DTYPES[dtype] if dtype else _default_dtype(text_config.dtype or config.dtype, place)
+        # By default transformers would download compiled kernels from the hub and run them.
+        safe = {"use_safetensors": True, "use_kernels": False}
         model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=precision, device_map=place, use_safetensors=True, output_loading_info=True, **source
+            name, dtype=precision, device_map=place, output_loading_info=True, **safe, **source
         )
     except (OSError, ValueError) as error:
         raise UserError(f"cannot load model {name!r}: {error}") from error

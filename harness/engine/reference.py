@@ -2,14 +2,28 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from inspect import getmodule, unwrap
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from harness.engine.loading import blocks_of
+
+LONG = 4096
+"""Past this many tokens the torch implementation of Gated DeltaNet takes too much memory to be preferred."""
+
+
+def torch_delta_rule(model: Any) -> AbstractContextManager[Any]:
+    """Has transformers use its own Gated DeltaNet even where flash-linear-attention is installed.
+
+    That library multiplies float32 in TF32, which moves residuals by 1e-3, and it is one of the things being checked.
+    """
+    module, name = getmodule(model), "torch_chunk_gated_delta_rule"
+    return patch.object(module, name, unwrap(getattr(module, name))) if hasattr(module, name) else nullcontext()
 
 
 @torch.no_grad()
@@ -17,7 +31,8 @@ def plain_output(model: Any, token_ids: Sequence[int]) -> Tensor:
     """The normalised output [tokens, width] of one uncached pass of the model as transformers runs it."""
     # Its warning that fast kernels are missing concerns this pass alone, but would be read as about the engine.
     logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
-    return model.base_model(torch.tensor([token_ids], device=model.device), use_cache=False).last_hidden_state[0]
+    with torch_delta_rule(model) if model.dtype == torch.float32 or len(token_ids) <= LONG else nullcontext():
+        return model.base_model(torch.tensor([token_ids], device=model.device), use_cache=False).last_hidden_state[0]
 
 
 def plain_residuals(model: Any, token_ids: Sequence[int], layers: Sequence[int], indices: Sequence[int]) -> Tensor:
