@@ -1,6 +1,5 @@
 """`rollprobe capture`: the last prompt token of plain labelled prompts, stored as ordinary traces."""
 
-import asyncio
 import math
 from collections import Counter
 from pathlib import Path
@@ -10,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from agents.errors import UserError
 from agents.trace import Mark, Message, Position, StopReason, Trace
-from harness.concurrency import Progress, silent
+from harness.concurrency import Progress, silent, write
 from harness.jobs import failing_one_trace, process
 from harness.manifest import Request, free_settings, recorded
 from harness.records import digest
@@ -49,6 +48,11 @@ class PromptRow(BaseModel):
         if math.isinf(number):
             raise ValueError("a label is true/false, yes/no, a number, or empty")
         return None if math.isnan(number) else bool(number) if number in (0, 1) else number
+
+    @field_validator("group")
+    @classmethod
+    def _trimmed(cls, group: str | None) -> str | None:
+        return (group or "").strip() or None
 
     @model_validator(mode="after")
     def _has_one_text(self) -> Self:
@@ -101,7 +105,7 @@ def capture_prompts(
                 with failing_one_trace("rollout"):
                     activations = await _compute(model, trace)
                 stored = StoredTrace(id=id, instance_id=row.instance_id, attempt=attempt, group=row.group, trace=trace)
-                await asyncio.to_thread(run.add, stored, activations, StoredLabels(task={"label": row.label}))
+                await write(run.add, stored, activations, StoredLabels(task={"label": row.label}))
 
             process(run, ids, work, model.engine.max_sequences, progress)
     return summarize(out)

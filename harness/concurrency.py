@@ -83,6 +83,16 @@ def call(blocking: bool, function: Callable[..., T], *arguments: Any) -> asyncio
     return done
 
 
+async def write(function: Callable[..., None], *arguments: Any) -> None:
+    """Write in a thread. A cancelled caller waits for it, so that nothing is written after a run's lock is gone."""
+    writing = call(True, function, *arguments)
+    try:
+        await asyncio.shield(writing)
+    except asyncio.CancelledError:
+        await asyncio.gather(writing, return_exceptions=True)
+        raise
+
+
 async def work_through(items: Iterable[T], work: Callable[[T], Awaitable[bool]], width: int) -> int:
     """Await `work`, which says whether it succeeded, on `width` items at a time. Returns how many were never tried.
 

@@ -1,6 +1,6 @@
 """Runs as datasets for probing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from agents.errors import UserError
 from agents.trace import Mark, Trace
-from harness.store import LabelSet, LabelValue, Run
+from harness.store import LabelValue, Run
 from probing.dataset import COLUMNS, LABEL_PREFIX, ActivationDataset
 
 ACTIVATIONS_FILE = "activations.parquet"
@@ -79,7 +79,7 @@ def _value_at(value: LabelValue | tuple[LabelValue, ...], trace: Trace, mark: Ma
     return value[sum(len(turn.actions) for turn in trace.turns[: mark.turn]) + mark.action]
 
 
-def label_columns(rows: Sequence[LabelSet]) -> dict[str, pa.Array]:
+def label_columns(rows: Sequence[Mapping[str, LabelValue | tuple[LabelValue, ...]]]) -> dict[str, pa.Array]:
     """A `label_<name>` column for every label of any row: boolean if all its values are, else float."""
     columns = {}
     for name in sorted({name for row in rows for name in row}):

@@ -1,13 +1,12 @@
 """Grading stored submissions and prediction files. Neither needs the model."""
 
-import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from agents.errors import UserError
-from harness.concurrency import Progress, call, on_interrupt, silent
+from harness.concurrency import Progress, call, on_interrupt, silent, write
 from harness.jobs import failing_one_trace, process
 from harness.labels import checked_labels, trace_labels
 from harness.plugins import stored_task
@@ -39,7 +38,7 @@ async def grade_trace(run: Run, task: Task, instance: Instance, stored: StoredTr
         graded = checked_labels(await call(task.blocking, task.grade, instance, stored.submission), stored.trace)
     if graded:
         update = {"trace": trace_labels(stored.trace, run.manifest.can_think), "task": graded}
-        await asyncio.to_thread(run.write_labels, stored.id, run.labels(stored.id).model_copy(update=update))
+        await write(run.write_labels, stored.id, run.labels(stored.id).model_copy(update=update))
 
 
 def ungraded(run: Run) -> list[str]:

@@ -1,12 +1,11 @@
 """Working through a run's unfinished traces, with infrastructure errors kept apart from outcomes."""
 
-import asyncio
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from agents.errors import InfrastructureError, UserError
-from harness.concurrency import Progress, run_to_completion, work_through
+from harness.concurrency import Progress, run_to_completion, work_through, write
 from harness.store import Failure, Run, Stage
 
 
@@ -43,7 +42,7 @@ def process(
             known = isinstance(error, UserError | InfrastructureError)
             message = str(error) if known else f"{type(error).__name__}: {error}"
             failure = Failure(stage=failed.stage, message=message, traceback="".join(traceback.format_exception(error)))
-            await asyncio.to_thread(run.write_failure, id, failure)
+            await write(run.write_failure, id, failure)
             errors.append((id, message, isinstance(error, UserError)))
             return False
         else:

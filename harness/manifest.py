@@ -12,6 +12,8 @@ from harness.engine.options import EngineOptions
 from harness.records import as_json
 
 FORMAT_VERSION = 1
+DATA_KEYWORDS = ("synthetic", "hub")
+"""Values of `data` that are no path, even beside a folder of that name."""
 
 
 class Request(Record):
@@ -60,12 +62,13 @@ class Manifest(Request):
 
 def recorded(settings: BaseModel) -> dict[str, Any]:
     """Settings as JSON, with paths made absolute so that the run can be used from any folder."""
-    paths = {
-        name: str(Path(value).resolve())
-        for name, value in settings
-        if isinstance(value, Path) or (name in ("data", "model") and isinstance(value, str) and Path(value).exists())
-    }
-    return as_json(settings) | paths
+    return as_json(settings) | {name: str(Path(value).resolve()) for name, value in settings if _is_path(name, value)}
+
+
+def _is_path(name: str, value: Any) -> bool:
+    if name in ("data", "model") and isinstance(value, str):
+        return value not in DATA_KEYWORDS and Path(value).exists()
+    return isinstance(value, Path)
 
 
 def free_settings(settings: BaseModel, prefix: str = "") -> tuple[str, ...]:

@@ -1,8 +1,10 @@
 """A loaded model: its engine, its chat codec, and the environment that a run records."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoTokenizer
 
 from agents.codec import ChatCodec
@@ -33,25 +35,29 @@ def tokenizer_hash(codec: ChatCodec) -> str:
     return digest([codec.tokenizer.get_vocab(), codec.tokenizer.chat_template])
 
 
+def _commit(settings: RunSettings | CaptureSettings) -> str | None:
+    if Path(settings.model).exists():
+        return None
+    config = try_to_load_from_cache(settings.model, "config.json", revision=settings.revision)
+    return Path(config).parent.name if isinstance(config, str) else settings.revision
+
+
 @dataclass(frozen=True)
 class LoadedModel:
     engine: Engine
     codec: ChatCodec
+    revision: str | None
+    """The hub commit that the weights came from; None for a folder."""
 
     @classmethod
     def load(cls, settings: RunSettings | CaptureSettings) -> Self:
         codec, weights = load_codec(settings), load_weights(settings)
         layers = settings.layers or default_layers(weights.config.num_hidden_layers)
-        return cls(Engine(weights, layers, settings), codec)
+        return cls(Engine(weights, layers, settings), codec, _commit(settings))
 
     @property
     def environment(self) -> dict[str, str]:
         return self.engine.environment() | {"tokenizer": tokenizer_hash(self.codec)}
-
-    @property
-    def revision(self) -> str | None:
-        """The hub commit that the weights came from; None for a folder."""
-        return getattr(self.engine.stock_model.config, "_commit_hash", None)
 
     @property
     def can_think(self) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from agents.errors import UserError
 from agents.trace import Call
-from harness.concurrency import Progress, silent
+from harness.concurrency import Progress, silent, write
 from harness.grading import grade_trace, input_hash, prepared, ungraded
 from harness.jobs import failing_one_trace, process
 from harness.labels import trace_labels
@@ -78,7 +78,7 @@ def _produce(
                 with failing_one_trace("rollout"):
                     stored, activations = await roll_out(model, task, jobs[id], settings)
             labels = StoredLabels(trace=trace_labels(stored.trace, can_think))
-            await asyncio.to_thread(run.add, stored, activations, labels)
+            await write(run.add, stored, activations, labels)
             del activations
         await grade_trace(run, task, jobs[id].instance, stored)
 
@@ -104,7 +104,7 @@ def _plan(task: Task, settings: RunSettings) -> tuple[dict[str, Job], Request]:
             jobs[job.id], plan[job.id] = job, hashed
     return jobs, Request(
         task=task_name(task),
-        settings=recorded(settings) | {"script": calls and [call.model_dump() for call in calls]},
+        settings=recorded(settings) | {"script": [call.model_dump() for call in calls] if calls else None},
         task_settings=recorded(task.settings),
         free=free_settings(settings) + free_settings(task.settings, "task."),
         plan=plan,

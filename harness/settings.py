@@ -45,7 +45,7 @@ class ModelSettings(EngineOptions, LoadSettings):
 
 
 class CaptureSettings(ModelSettings):
-    thinking: bool | None = AgentSettings.model_fields["thinking"]
+    thinking: bool | None = Field(None, description="The chat template's enable_thinking.")
     limit: int | None = Field(None, ge=1, description="Use the first N rows.", json_schema_extra=MAY_DIFFER)
 
 

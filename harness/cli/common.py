@@ -58,8 +58,8 @@ def _flag(name: str, field: FieldInfo) -> Any:
     # Flags stay text and default to None: the record alone converts, checks and fills in defaults.
     kind, text = bare_type(field.annotation), field.description or ""
     default = None if field.is_required() else field.get_default()
-    if default not in (None, (), {}):
-        text += f" Default: {','.join(map(str, default)) if isinstance(default, tuple | list) else default}."
+    if default is not False and default not in (None, (), {}):
+        text += f" Default: {', '.join(map(str, default)) if isinstance(default, tuple | list) else default}."
     if kind is bool:
         return Annotated[bool | None, typer.Option(help=text)]
     if get_origin(kind) is dict:
@@ -89,7 +89,11 @@ def printable(text: str) -> str:
 
 
 def print_json(value: Any) -> None:
-    print(value.model_dump_json(indent=2) if isinstance(value, BaseModel) else json.dumps(value, indent=2))
+    print(
+        value.model_dump_json(indent=2, ensure_ascii=True)
+        if isinstance(value, BaseModel)
+        else json.dumps(value, indent=2)
+    )
 
 
 def print_result(result: BaseModel, as_json: bool) -> None:

@@ -145,7 +145,7 @@ def test_a_full_disk_ends_the_run_and_leaves_no_half_trace(run_path, settings, m
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(Path, "replace", full)
         run_task(Doubling(), run_path, settings(attempts=3))
-    assert {name: data for name, data in contents(run_path).items() if name[0] != "."} == before
+    assert contents(run_path) == before
     assert run_task(Doubling(), run_path, settings(attempts=3)).traces == 12
     assert audit_run(run_path).sound
 
