@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,41 +17,70 @@ from harness.engine.scheduler import Span
 Indices = NDArray[np.int64]
 
 
+class Shape(NamedTuple):
+    """The fixed size of a CUDA graph's inputs. Filler spans, on scratch memory, make up the difference."""
+
+    singles: int
+    long_spans: int
+    long_tokens: int
+    table_width: int
+    wanted: int
+
+
+def wanted_indices(span: Span) -> list[int]:
+    """The tokens whose residuals are recorded: those to hold, and the last, which may draw the next token."""
+    return [*sorted(index for index in span.sequence.to_hold if index < span.stop - 1), span.stop - 1]
+
+
 class Layout:
-    """Where each token comes from and goes to, on the host. N counts spans and T tokens.
+    """Where each token comes from and goes to, on the host. N counts spans, those of one token first, and T tokens."""
 
-    Spans of one token must come first. Filler spans, up to `rows`, give a CUDA graph its fixed shape.
-    """
-
-    def __init__(self, spans: list[Span], history: int, rows: int = 0, table_width: int = 0) -> None:
-        filler = max(rows - len(spans), 0)
-        self.spans = spans
-        self.counts = [span.stop - span.start for span in spans] + [1] * filler
-        self.singles = self.counts.count(1)
+    def __init__(self, spans: list[Span], history: int, shape: Shape | None = None) -> None:
+        singles: list[Span | int] = [span for span in spans if span.count == 1]
+        longer: list[Span | int] = [span for span in spans if span.count > 1]
+        self.longest = max(span.count for span in spans)
+        """No span has more tokens."""
+        width = max(len(span.allocation.pages) for span in spans)
+        if shape:
+            singles += [1] * (shape.singles - len(singles))
+            spare = shape.long_tokens - sum(span.count for span in spans if span.count > 1)
+            longer = [*longer, spare, *[0] * shape.long_spans][: shape.long_spans]
+            self.longest, width = shape.long_tokens, shape.table_width
+        entries = singles + longer
+        self.singles = len(singles)
+        self.counts = [entry if isinstance(entry, int) else entry.count for entry in entries]
+        self.lengths = [entry if isinstance(entry, int) else entry.stop for entry in entries]
         self.starts = list(accumulate(self.counts, initial=0))
-        self.lengths = [span.stop for span in spans] + [1] * filler
-        width = max(table_width, *(len(span.allocation.pages) for span in spans))
-        self.table = np.full((len(self.counts), width), SCRATCH)
-        for row, span in zip(self.table, spans, strict=False):
-            row[: len(span.allocation.pages)] = span.allocation.pages
+
+        self.placed: list[tuple[Span, int]] = []
+        """Each real span, with what turns one of its token indices into a row of the batch."""
+        self.table = np.full((len(entries), width), SCRATCH)
+        ids_T, slots_N = np.zeros(self.starts[-1], dtype=np.int64), np.full(len(entries), SCRATCH)
+        for number, (span, row) in enumerate(zip(entries, self.starts, strict=False)):
+            if isinstance(span, Span):
+                self.placed.append((span, row - span.start))
+                self.table[number, : len(span.allocation.pages)] = span.allocation.pages
+                ids_T[row : row + span.count] = span.sequence.tokens[span.start : span.stop]
+                slots_N[number] = span.allocation.slot
+        wanted = [shift + index for span, shift in self.placed for index in wanted_indices(span)]
 
         counts_N, starts_N = np.array(self.counts), np.array(self.starts)
-        self.span_of = np.repeat(np.arange(len(counts_N)), counts_N)
+        self.span_of = np.repeat(np.arange(len(entries)), counts_N)
         offset_T = np.arange(self.starts[-1]) - starts_N[self.span_of]
         self.positions = offset_T + (np.array(self.lengths) - counts_N)[self.span_of]
-        ids = [token for span in spans for token in span.sequence.tokens[span.start : span.stop]]
-        taps_TW = _convolution_taps(self.span_of, offset_T, history)
+        taps_TW = _convolution_taps(len(entries), self.span_of, offset_T, history)
         self.arrays: dict[str, Indices] = {
-            "ids": np.array(ids + [0] * filler),
+            "ids": ids_T,
             "positions": self.positions,
             "pages": self.table[self.span_of, self.positions // PAGE],
             "offsets": self.positions % PAGE,
             "starts": starts_N,
             "lengths": np.array(self.lengths),
-            "slots": np.array([span.allocation.slot for span in spans] + [SCRATCH] * filler),
+            "slots": slots_N,
             "table": self.table,
             "taps": taps_TW,
             "tails": taps_TW[starts_N[1:] - 1, 1:],
+            "wanted": np.array(wanted + [0] * (shape.wanted - len(wanted) if shape else 0)),
         }
 
     def flat(self) -> Tensor:
@@ -59,11 +88,11 @@ class Layout:
         return torch.from_numpy(np.concatenate([array.ravel() for array in self.arrays.values()]))
 
 
-def _convolution_taps(span_of_T: Indices, offset_T: Indices, history: int) -> Indices:
+def _convolution_taps(spans: int, span_of_T: Indices, offset_T: Indices, history: int) -> Indices:
     """For each token, the rows its convolution reads in [the stored history of every span; the batch's tokens]."""
     back_W = np.arange(history, -1, -1)
     stored = (span_of_T[:, None] + 1) * history + offset_T[:, None] - back_W
-    fresh = (span_of_T[-1] + 1) * history + np.arange(len(offset_T))[:, None] - back_W
+    fresh = spans * history + np.arange(len(offset_T))[:, None] - back_W
     return np.where(offset_T[:, None] >= back_W, fresh, stored)
 
 
@@ -82,12 +111,12 @@ class Edit:
 def plan_edits(layout: Layout, unchanged: Tensor, rows: int = 0) -> list[Edit]:
     """The pass's interventions, grouped so that several on one token act in turn. `terms` has at least `rows` rows."""
     groups = defaultdict(list)
-    for span, first_row in zip(layout.spans, layout.starts, strict=False):
+    for span, shift in layout.placed:
         depth: dict[int, int] = defaultdict(int)
         for intervention in span.sequence.interventions:
             stop = span.stop if intervention.stop is None else min(span.stop, intervention.stop)
             if indices := range(max(span.start, intervention.start), stop):
-                target = (span, intervention, indices, first_row + indices.start - span.start)
+                target = (span, intervention, indices, shift + indices.start)
                 groups[intervention.layer, depth[intervention.layer]].append(target)
                 depth[intervention.layer] += 1
     edits = []
@@ -109,8 +138,6 @@ class Batch:
     cache: Cache
     flat: Tensor
     edits: list[Edit]
-    wanted: Tensor | None
-    """The rows to record at the captured layers. None is all."""
     residuals: dict[int, Tensor] = field(default_factory=dict)
     plans: dict[Any, Any] = field(default_factory=dict)
     """What kernels work out once and use at every layer."""

@@ -7,7 +7,7 @@ each span's convolution history and recurrent state from that sequence's slot.
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
 from harness.engine.batch import Batch
@@ -18,7 +18,8 @@ class PackedDeltaNet:
     def __init__(self, mixer: Any, kernels: Kernels) -> None:
         self.mixer = mixer
         self.kernels = kernels
-        self.taps_WC = mixer.conv1d.weight[:, 0].T.float().contiguous()
+        # As a parameter its shape is a constant to the compiler, which makes the convolution many times faster.
+        self.taps_WC = nn.Parameter(mixer.conv1d.weight[:, 0].T.float().contiguous(), requires_grad=False)
         self.rate_H = -mixer.A_log.float().exp()
         self.convolve = kernels.fuse(_convolve)
         self.split = kernels.fuse(_split)

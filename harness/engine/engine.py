@@ -118,7 +118,7 @@ class Engine:
         self.executor.score_last_outputs(waiting)
         if spans := self.scheduler.plan(sequence for sequence in waiting if sequence.reached < sequence.goal):
             self.executor.run(spans)
-            self.stats.update(steps=1, computed_tokens=sum(span.stop - span.start for span in spans))
+            self.stats.update(steps=1, computed_tokens=sum(span.count for span in spans))
         drawing = []
         for sequence in waiting:
             match sequence.request:

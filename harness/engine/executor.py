@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.engine.batch import Batch, Layout, plan_edits
+from harness.engine.batch import Batch, Layout, plan_edits, wanted_indices
 from harness.engine.cache import Cache
-from harness.engine.graphs import Graphs
+from harness.engine.graphs import Graphs, shape_for
 from harness.engine.interventions import Applied, pack_terms
 from harness.engine.kernels import Kernels
 from harness.engine.model import PackedModel
@@ -30,35 +30,28 @@ class Executor:
 
     @torch.inference_mode()
     def run(self, spans: list[Span]) -> None:
-        spans = sorted(spans, key=lambda span: span.stop - span.start > 1)
-        # Each span records its last token, which may draw the next, after those that it was asked to hold.
-        held = [sorted(index for index in span.sequence.to_hold if index < span.stop - 1) for span in spans]
-        if self._graphs and spans[-1].stop - spans[-1].start == 1:
-            batch, output_TD, residuals_RLD = self._graphs.forward(spans)
+        if self._graphs and (shape := shape_for(spans)):
+            batch, output_TD, residuals_RLD = self._graphs.forward(spans, shape)
         else:
-            batch = self._batch(spans, held)
+            layout = Layout(spans, self._cache.conv_history)
+            batch = Batch(layout, self._cache, layout.flat().to(self._device), plan_edits(layout, self._unchanged))
             output_TD, residuals_RLD = self.model.forward(batch)
-        starts = batch.layout.starts
-        last_outputs = output_TD if len(output_TD) == batch.layout.singles else output_TD[batch.index["starts"][1:] - 1]
 
-        residuals, scored = iter(residuals_RLD), []
-        for span, indices, first_row, last_output in zip(spans, held, starts, last_outputs, strict=False):
+        recorded, scored = zip(output_TD.index_select(0, batch.index["wanted"]), residuals_RLD, strict=True), []
+        for span, shift in batch.layout.placed:
             sequence = span.sequence
-            for index in indices:
-                sequence.hold(index, next(residuals))
-            last_residual = next(residuals)
-            if span.stop - 1 in sequence.to_hold:
-                sequence.hold(span.stop - 1, last_residual)
+            for index in wanted_indices(span):
+                output_D, residual_LD = next(recorded)
+                if index in sequence.to_hold:
+                    sequence.hold(index, residual_LD)
             if isinstance(request := sequence.request, Score):
                 first, stop = request.start + len(request.logprobs) - 1, min(span.stop, len(sequence.tokens) - 1)
                 if first < stop:
-                    offset = first_row - span.start
-                    scored.append(
-                        (request, output_TD[offset + first : offset + stop], sequence.tokens[first + 1 : stop + 1])
-                    )
+                    targets = sequence.tokens[first + 1 : stop + 1]
+                    scored.append((request, output_TD[shift + first : shift + stop], targets))
             span.allocation.length = span.stop
             if span.stop > sequence.reached:
-                sequence.reached, sequence.last_output, sequence.last_residual = span.stop, last_output, last_residual
+                sequence.reached, sequence.last_output, sequence.last_residual = span.stop, output_D, residual_LD
         self._score(scored)
         _record_effects(batch)
 
@@ -73,16 +66,6 @@ class Executor:
                 and sequence.reached == request.start
             ]
         )
-
-    def _batch(self, spans: list[Span], held: list[list[int]]) -> Batch:
-        layout = Layout(spans, self._cache.conv_history)
-        rows = [
-            first_row + index - span.start
-            for span, indices, first_row in zip(spans, held, layout.starts, strict=False)
-            for index in (*indices, span.stop - 1)
-        ]
-        wanted = None if len(rows) == layout.starts[-1] else torch.tensor(rows, device=self._device)
-        return Batch(layout, self._cache, layout.flat().to(self._device), plan_edits(layout, self._unchanged), wanted)
 
     def _score(self, parts: list[tuple[Score, Tensor, list[int]]]) -> None:
         if not parts:

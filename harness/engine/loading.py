@@ -67,11 +67,12 @@ def load_model(
         precision = DTYPES[dtype] if dtype else _default_dtype(text_config.dtype or config.dtype, place)
         # By default transformers would download compiled kernels from the hub and run them.
         safe = {"use_safetensors": True, "use_kernels": False}
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=precision, device_map=place, output_loading_info=True, **safe, **source
         )
     except (OSError, ValueError) as error:
         raise UserError(f"cannot load model {name!r}: {error}") from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"model {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
     return model.eval().requires_grad_(False)

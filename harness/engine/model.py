@@ -47,8 +47,7 @@ class PackedModel:
             kernels=self.kernels,
         ).last_hidden_state[0]
         if not self.layers:
-            rows = len(output_TD if batch.wanted is None else batch.wanted)
-            return output_TD, output_TD.new_empty(rows, 0, output_TD.shape[1])
+            return output_TD, output_TD.new_empty(len(batch.index["wanted"]), 0, output_TD.shape[1])
         return output_TD, torch.stack([batch.residuals[layer] for layer in self.layers], dim=1)
 
     @torch.inference_mode()
@@ -65,7 +64,7 @@ class PackedModel:
                 changed_TD, edit.applied = apply_terms(hidden[0], output[0], edit.terms[edit.choice])
                 output = changed_TD[None]
         if layer in self.layers:
-            batch.residuals[layer] = output[0] if batch.wanted is None else output[0].index_select(0, batch.wanted)
+            batch.residuals[layer] = output[0].index_select(0, batch.index["wanted"])
         return output
 
 

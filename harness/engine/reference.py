@@ -1,10 +1,10 @@
 """The stock forward pass that the engine's results are checked against."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from inspect import getmodule, unwrap
+from inspect import getmodule
 from typing import Any
 from unittest.mock import patch
 
@@ -13,17 +13,28 @@ from torch import Tensor
 
 from harness.engine.loading import blocks_of
 
-LONG = 4096
-"""Past this many tokens the torch implementation of Gated DeltaNet takes too much memory to be preferred."""
+SHORT = 256
+"""Up to this many tokens, Gated DeltaNet on the CPU costs nothing to speak of."""
 
 
-def torch_delta_rule(model: Any) -> AbstractContextManager[Any]:
-    """Has transformers use its own Gated DeltaNet even where flash-linear-attention is installed.
+@contextmanager
+def torch_delta_rule(model: Any) -> Iterator[None]:
+    """Has transformers use its own Gated DeltaNet, which it does on the CPU even with flash-linear-attention there.
 
     That library multiplies float32 in TF32, which moves residuals by 1e-3, and it is one of the things being checked.
     """
     module, name = getmodule(model), "torch_chunk_gated_delta_rule"
-    return patch.object(module, name, unwrap(getattr(module, name))) if hasattr(module, name) else nullcontext()
+    stock = getattr(module, name, None)
+    if stock is None or model.device.type == "cpu":
+        yield
+        return
+
+    def on_cpu(*args: Tensor, g: Tensor, beta: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
+        output, _ = stock(*(tensor.cpu() for tensor in args), g=g.cpu(), beta=beta.cpu(), **kwargs)
+        return output.to(model.device), None
+
+    with patch.object(module, name, on_cpu), torch.backends.cudnn.flags(enabled=False):
+        yield
 
 
 @torch.no_grad()
@@ -31,7 +42,7 @@ def plain_output(model: Any, token_ids: Sequence[int]) -> Tensor:
     """The normalised output [tokens, width] of one uncached pass of the model as transformers runs it."""
     # Its warning that fast kernels are missing concerns this pass alone, but would be read as about the engine.
     logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
-    with torch_delta_rule(model) if model.dtype == torch.float32 or len(token_ids) <= LONG else nullcontext():
+    with torch_delta_rule(model) if model.dtype == torch.float32 or len(token_ids) <= SHORT else nullcontext():
         return model.base_model(torch.tensor([token_ids], device=model.device), use_cache=False).last_hidden_state[0]
 
 

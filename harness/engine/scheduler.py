@@ -2,20 +2,25 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from harness.engine.cache import PAGE, Allocation, Cache, pages_for
 from harness.engine.prefixes import Prefix, Prefixes
 from harness.engine.sequence import Sequence
 
 
-class Span(NamedTuple):
+@dataclass(frozen=True)
+class Span:
     """The tokens of one sequence in one pass: `sequence.tokens[start:stop]`."""
 
     sequence: Sequence
     allocation: Allocation
     start: int
     stop: int
+
+    @property
+    def count(self) -> int:
+        return self.stop - self.start
 
 
 class Scheduler:

@@ -17,9 +17,8 @@ from harness.engine.scheduler import Span
 if TYPE_CHECKING:
     from harness.engine.engine import Engine
 
-PROMPT, STEPS = 80, WARM_UP + 3
-STOPS = [10, PROMPT, *range(PROMPT + 1, PROMPT + STEPS + 1)]
-"""A short span, a long one that crosses a page, then enough single tokens that most of them replay a graph."""
+STOPS = [*range(5, 5 * WARM_UP + 6, 5), *range(80, 84 + WARM_UP)]
+"""Short spans, a long one that crosses a page, and single tokens: enough of each that some replay a CUDA graph."""
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 """Relative error of the model's output. Rounding stays well below it; a wrong cache or mask gives about 1."""
 

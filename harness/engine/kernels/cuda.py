@@ -36,16 +36,12 @@ class CudaKernels:
     ) -> Tensor:
         inputs = tuple(tensor.contiguous() for tensor in (query, key, value, decay, beta))
         output, layout = torch.empty_like(inputs[2]), batch.layout
-        # A few tokens are done one by one before the chunked kernels have been launched.
-        stepped = layout.singles if self._chunked and layout.counts[-1] > 1 and len(value) > 64 else len(layout.counts)
+        stepped = layout.singles if self._chunked else len(layout.counts)
         if stepped:
             recur(inputs, states, output, batch, stepped)
         if stepped < len(layout.counts):
             from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-            if "chunks" not in batch.plans:
-                bounds = torch.tensor(layout.starts[stepped:]) - stepped
-                batch.plans["chunks"] = {"cu_seqlens": bounds.to(value.device), "cu_seqlens_cpu": bounds}
             slots_N = batch.index["slots"][stepped:]
             output[None, stepped:], states[slots_N] = chunk_gated_delta_rule(
                 *(tensor[None, stepped:] for tensor in inputs[:3]),
@@ -53,7 +49,8 @@ class CudaKernels:
                 *(tensor[None, stepped:].clone() for tensor in inputs[3:]),
                 initial_state=states[slots_N],
                 output_final_state=True,
-                **batch.plans["chunks"],
+                cu_seqlens=batch.index["starts"][stepped:] - stepped,
+                use_graph=True,
             )
         return output
 

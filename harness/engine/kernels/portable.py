@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from functools import partial
-from inspect import unwrap
 from typing import Any
 
 import psutil
@@ -12,6 +11,9 @@ from torch import Tensor, nn
 from harness.engine.batch import Batch
 from harness.engine.kernels import Function
 from harness.engine.kernels.portable_attention import AttentionPlan
+
+CHUNK = 32
+"""Tokens of the delta rule that are solved together."""
 
 
 class PortableKernels:
@@ -28,22 +30,18 @@ class PortableKernels:
     def delta_rule(
         self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, states: Tensor, batch: Batch
     ) -> Tensor:
-        layout, slots_N = batch.layout, batch.index["slots"]
         output = torch.empty_like(value)
-        inputs = (query, key, value, decay, beta)
-        if singles := layout.singles:
-            output[:singles] = _delta_step(*(tensor[:singles] for tensor in inputs), states, slots_N[:singles])
-        by_count = defaultdict(list)
-        for span in range(singles, len(layout.counts)):
-            by_count[layout.counts[span]].append(span)
-        for count, spans in by_count.items():
+        spans_by_count = defaultdict(list)
+        for span, count in enumerate(batch.layout.counts):
+            spans_by_count[count].append(span)
+        for count, spans in spans_by_count.items():
             rows_NT = batch.index["starts"][spans, None] + torch.arange(count, device=value.device)
-            output[rows_NT], states[slots_N[spans]] = _stock_chunks()(
-                *(tensor[rows_NT] for tensor in inputs),
-                chunk_size=min(count, 32),
-                initial_state=states[slots_N[spans]],
-                output_final_state=True,
-            )
+            slots_N = batch.index["slots"][spans]
+            state_NHKV = states.index_select(0, slots_N)
+            for rows_NC in rows_NT.split(CHUNK, dim=1):
+                inputs = (tensor[rows_NC].transpose(1, 2).float() for tensor in (query, key, value, decay, beta))
+                output[rows_NC] = _delta_chunk(state_NHKV, *inputs).transpose(1, 2).to(output.dtype)
+            states.index_copy_(0, slots_N, state_NHKV)
         return output
 
     def fuse(self, function: Function) -> Function:
@@ -69,23 +67,23 @@ def _packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tenso
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
-def _stock_chunks() -> Any:
-    """transformers' own torch implementation, without the wrapper that would swap in other kernels."""
-    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+def _delta_chunk(state_NHKV: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+    """C tokens of N sequences, with inputs laid out [N, heads, C, ...]. The state is advanced in place.
 
-    return unwrap(torch_chunk_gated_delta_rule)
-
-
-def _delta_step(
-    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, states: Tensor, slots_N: Tensor
-) -> Tensor:
-    """One token of each sequence: S <- a S + k (b (v - a S'k))', read by q."""
-    repeats = value.shape[1] // key.shape[1]
-    probes_NH2K = torch.stack([key, query], dim=2).float().repeat_interleave(repeats, dim=1)
-    key_NH1K, query_NH1K = probes_NH2K.split(1, dim=2)
-    state_NHKV = states.index_select(0, slots_N).mul_(decay.exp()[..., None, None])
-    recalled_NH1V, read_NH1V = (probes_NH2K @ state_NHKV).split(1, dim=2)
-    written_NH1V = (value[:, :, None] - recalled_NH1V) * beta[..., None, None]
-    states.index_copy_(0, slots_N, state_NHKV.addcmul_(key_NH1K.mT, written_NH1V))
-    overlap = (query_NH1K * key_NH1K).sum(-1, keepdim=True)
-    return (read_NH1V + overlap * written_NH1V)[:, :, 0] * key.shape[-1] ** -0.5
+    Each token does S <- a S + k w', where w = b (v - a S'k), and outputs S'q. A token's write w depends linearly
+    on those before it, so all C are the solution of one triangular system.
+    """
+    count, size = key.shape[2:]
+    probes_NH2K = torch.cat([key, query * size**-0.5], dim=2).repeat_interleave(value.shape[1] // key.shape[1], dim=1)
+    key_NHKC, elapsed_NHC1 = probes_NH2K[:, :, :count].mT, decay.cumsum(-1)[..., None]
+    surviving_NHCC = (elapsed_NHC1 - elapsed_NHC1.mT).exp().tril()
+    recalled, read = (probes_NH2K @ state_NHKV).unflatten(2, (2, count)).mul_(elapsed_NHC1.exp()[:, :, None]).unbind(2)
+    clashes, overlaps = (probes_NH2K @ key_NHKC).unflatten(2, (2, count)).mul_(surviving_NHCC[:, :, None]).unbind(2)
+    writes_NHCV = (value - recalled) * beta[..., None]
+    if count > 1:
+        writes_NHCV = torch.linalg.solve_triangular(
+            clashes * beta[..., None], writes_NHCV, upper=False, unitriangular=True
+        )
+    state_NHKV.mul_(elapsed_NHC1[:, :, -1:].exp())
+    state_NHKV.flatten(0, 1).baddbmm_((key_NHKC * surviving_NHCC[:, :, -1:]).flatten(0, 1), writes_NHCV.flatten(0, 1))
+    return read + overlaps @ writes_NHCV

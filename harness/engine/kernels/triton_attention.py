@@ -26,9 +26,9 @@ def paged_attention(
     kv_heads, layout, index = keys_PHDS.shape[1], batch.layout, batch.index
     group, width = heads // kv_heads, triton.next_power_of_2(size)
 
-    def launch(first: int, counts: list[int], target: Tensor, splits: int, tiles: dict[str, int]) -> None:
+    def launch(first: int, spans: int, longest: int, target: Tensor, splits: int, tiles: dict[str, int]) -> None:
         tiles = FLOAT32 if query_THD.dtype == torch.float32 else tiles
-        grid = (triton.cdiv(max(counts) * group, tiles["BLOCK_Q"]) * splits, kv_heads, len(counts))
+        grid = (triton.cdiv(longest * group, tiles["BLOCK_Q"]) * splits, kv_heads, spans)
         _attend[grid](
             query_THD, keys_PHDS, values_PHSD, target, index["starts"], index["lengths"], index["table"],
             index["table"].shape[1], first, splits, scale * 1.4426950408889634, window or 1 << 30,
@@ -39,11 +39,11 @@ def paged_attention(
     if singles := layout.singles:
         splits = min(max(PROGRAMS // (singles * kv_heads), 1), 64)
         partial_THSD = query_THD.new_empty(singles, heads, splits, size + 16, dtype=torch.float32)
-        launch(0, [1] * singles, partial_THSD, splits, DECODE)
+        launch(0, singles, 1, partial_THSD, splits, DECODE)
         _merge[(singles * heads,)](partial_THSD, output_THD, splits, SIZE=size, WIDTH=width, MAX_SPLITS=64)
-    if counts := layout.counts[singles:]:
+    if longer := len(layout.counts) - singles:
         wide = torch.cuda.get_device_properties(query_THD.device).shared_memory_per_multiprocessor > 200_000
-        launch(singles, counts, output_THD, 1, WIDE_PREFILL if wide else PREFILL)
+        launch(singles, longer, layout.longest, output_THD, 1, WIDE_PREFILL if wide else PREFILL)
     return output_THD
 
 
