@@ -26,16 +26,16 @@ class Answer:
     marker: bytes
     code: int | None = None
     size: int = 0
-    _started: bool = False
+    started: bool = False
     _pending: bytes = b""
     _kept: bytearray = field(default_factory=bytearray)
 
     def feed(self, data: bytes) -> None:
         self._pending += data
-        if not self._started:
+        if not self.started:
             # What comes before the first marker is from background jobs of the previous command.
             _, found, rest = self._pending.partition(self.marker)
-            self._started, self._pending = bool(found), rest if found else self._pending[-len(self.marker) :]
+            self.started, self._pending = bool(found), rest if found else self._pending[-len(self.marker) :]
             if not found:
                 return
         output, _, code = self._pending.partition(self.marker)
@@ -50,7 +50,7 @@ class Answer:
             del self._kept[KEPT_BYTES:-KEPT_BYTES]
 
     def text(self) -> str:
-        data = bytes(self._kept) + (self._pending if self._started else b"")
+        data = bytes(self._kept) + (self._pending if self.started else b"")
         if len(data) > 2 * KEPT_BYTES or self.size > len(data):
             data = b"%s\n[output left out]\n%s" % (data[:KEPT_BYTES], data[-KEPT_BYTES:])
         return data.decode(errors="replace").replace("\0", "\N{REPLACEMENT CHARACTER}")
@@ -79,8 +79,23 @@ class Shell:
     def run(self, command: str) -> ToolResult:
         if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in command):
             return ToolResult(output="The command holds a NUL or a lone surrogate, and was not run.", ok=False)
+        answer, note = self._attempt(command.encode())
+        if not answer.started:
+            # The shell or its connection ended between calls, and the command has not run.
+            answer, note = self._attempt(command.encode())
+        if answer.code and not note:
+            # A container that is being stopped also ends its commands.
+            self._container.check()
+            note = f"exit code {answer.code}"
+        output = answer.text()
+        if note:
+            output += f"[{note}]" if output.endswith("\n") or not output else f"\n[{note}]"
+        return ToolResult(output=output, ok=not note)
+
+    def _attempt(self, data: bytes) -> tuple[Answer, str | None]:
+        """The answer to a command, and why it was cut short if it was."""
         stream = self._stream = self._stream or self._connect()
-        answer, data, note = Answer(secrets.token_hex(16).encode()), command.encode(), None
+        answer, note = Answer(secrets.token_hex(16).encode()), None
         stream.send(b"%s %d\n%s" % (answer.marker, len(data), data))
         try:
             if note := self._wait(stream, answer):
@@ -94,14 +109,7 @@ class Shell:
             self._container.kill_processes()
             self.close()
             note = f"{note or 'the shell was killed'}; all processes were ended"
-        if answer.code and not note:
-            # A container that is being stopped also ends its commands.
-            self._container.check()
-            note = f"exit code {answer.code}"
-        output = answer.text()
-        if note:
-            output += f"[{note}]" if output.endswith("\n") or not output else f"\n[{note}]"
-        return ToolResult(output=output, ok=not note)
+        return answer, note
 
     def _wait(self, stream: Stream, answer: Answer) -> str | None:
         """Read until the command ends, or return why it must be stopped."""

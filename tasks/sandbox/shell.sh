@@ -6,6 +6,7 @@
 # Each command gets a new bash, which inherits variables, functions and the directory from a file. So no command can
 # leave the shell exited, redirected or waiting for a quote, and one that is killed loses nothing from earlier ones.
 
+# The file is replaced whole, since a command can be killed at any moment.
 __save() {
     local __status=$? __name IFS=$' \t\n'
     set +euvx +o noclobber
@@ -24,7 +25,7 @@ __save() {
         declare -f
         declare -Fx
         printf 'builtin cd -- %q; OLDPWD=%q\n' "$PWD" "$OLDPWD"
-    } >"$__folder/state"
+    } >"$__folder/next" && command -p mv -f "$__folder/next" "$__folder/state"
     return "$__status"
 }
 

@@ -136,6 +136,14 @@ def test_running_out_of_memory_or_processes_is_an_outcome(daemon):
     assert eventually(lambda: run("echo next").output == "next\n")
 
 
+def test_a_shell_that_ended_between_calls_costs_no_call(container):
+    run = Shell(container, "/tmp", seconds=20).run
+    run("cd /etc")
+    container.kill_processes()
+    assert run("pwd; rm -rf /var/tmp/.sandbox").output == "/etc\n"
+    assert run("pwd").output == "/tmp\n"
+
+
 def test_a_lost_container_is_no_outcome(container):
     run = Shell(container, "/tmp", seconds=20).run
     assert run("true").ok
