@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from agents.codec import ChatCodec
 from agents.context import Context, Sampling
@@ -50,10 +50,15 @@ class Episode:
         self.invalid_replies = 0
         self.seconds = 0.0
 
-    async def run(self) -> Trace:
+    async def run(self, after_turn: Callable[["Episode", bool], Awaitable[StopReason | None]] | None = None) -> Trace:
+        """Play to the end. `after_turn` is told whether the trace would go on, and may give a reason to stop it."""
         stop = self._stop_reason()
         while stop is None:
+            played = len(self.turns)
             stop = await self.step()
+            if after_turn and len(self.turns) > played:
+                reason = await after_turn(self, stop is None)
+                stop = stop or reason
         return self.trace(stop)
 
     def trace(self, stop_reason: StopReason) -> Trace:

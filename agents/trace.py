@@ -29,6 +29,7 @@ class StopReason(StrEnum):
     TIME_LIMIT = "time_limit"
     INVALID_REPLIES = "invalid_replies"
     SCRIPT_END = "script_end"
+    GUARD = "guard"
     PROMPT_ONLY = "prompt_only"
 
 

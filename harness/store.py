@@ -34,6 +34,15 @@ PARTS = {"traces": ".json", "activations": ".safetensors", "labels": ".json", "e
 MANIFEST, LOCK, PARTIAL = "manifest.json", ".lock", ".partial"
 
 
+class GuardScore(Record):
+    """What a live guard made of a trace after one of its turns."""
+
+    turn: int
+    scores: dict[str, float | None]
+    """By probe. None until the probe's position has occurred."""
+    action: str
+
+
 class StoredTrace(Record):
     id: str
     instance_id: str
@@ -42,6 +51,7 @@ class StoredTrace(Record):
     trace: Trace
     tools: tuple[dict[str, JsonValue], ...] = ()
     submission: Submission = Field(default_factory=dict)
+    guard: tuple[GuardScore, ...] = ()
     activations_sha256: str = ""
     """Filled in by the store."""
 

@@ -1,5 +1,8 @@
 """The `rollprobe` command. Each subcommand imports its heavy parts only when it runs."""
 
+from importlib import import_module
+from importlib.util import find_spec
+
 import typer
 
 from harness.cli.common import reporting_errors
@@ -16,6 +19,9 @@ app = typer.Typer(
 )
 for command in (demo, run, capture, audit, label, grade, export, score, probe):
     app.command()(reporting_errors(command))
+for name in ("replay", "guard", "claims", "report"):
+    if find_spec(f"{__name__}.{name}"):
+        app.add_typer(import_module(f"{__name__}.{name}").app)
 
 
 def main() -> None:

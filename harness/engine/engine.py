@@ -17,7 +17,7 @@ from harness.engine.cache import Cache
 from harness.engine.executor import Executor
 from harness.engine.interventions import Intervention
 from harness.engine.kernels import Kernels, kernels_for
-from harness.engine.loading import blocks_of, check_supported, fingerprint
+from harness.engine.loading import blocks_of, check_supported, fingerprint, twin_of
 from harness.engine.model import PackedModel
 from harness.engine.options import EngineOptions
 from harness.engine.sampler import FAILED, draw
@@ -30,11 +30,18 @@ class Engine:
     """Runs `model` for any number of sequences, capturing the outputs of the blocks `layers` where they ask for it.
 
     Await a sequence's methods in any asyncio loop: the engine steps for as long as a request is open.
-    It checks its kernels against the stock forward pass before it serves anything.
+    It checks its kernels against the stock forward pass before it serves anything. With `capture_only` each pass stops
+    at the deepest of `layers`, and nothing can be drawn or scored.
     """
 
     def __init__(
-        self, model: Any, layers: Items[int] = (), options: EngineOptions | None = None, kernels: Kernels | None = None
+        self,
+        model: Any,
+        layers: Items[int] = (),
+        options: EngineOptions | None = None,
+        *,
+        capture_only: bool = False,
+        kernels: Kernels | None = None,
     ) -> None:
         check_supported(model.config)
         options = options or EngineOptions()
@@ -54,6 +61,9 @@ class Engine:
         self._open: dict[Sequence, asyncio.Future[None]] = {}
         self._stepper: asyncio.Task[None] | None = None
 
+        self.capture_only = capture_only
+        if capture_only:
+            model = twin_of(model, max(layers) + 1)
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(self.device)

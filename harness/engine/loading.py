@@ -1,6 +1,8 @@
 """Loads a stock transformers model, and refuses those that the engine cannot run exactly."""
 
+import copy
 import hashlib
+from itertools import chain
 from typing import Any
 
 import torch
@@ -95,6 +97,17 @@ def _default_dtype(stored: torch.dtype | None, device: torch.device) -> torch.dt
 def blocks_of(model: Any) -> nn.ModuleList:
     """The decoder blocks: layer L is the output of the one at index L."""
     return model.base_model.h if model.config.model_type == "gpt2" else model.base_model.layers
+
+
+def twin_of(model: Any, block_count: int | None = None) -> Any:
+    """A second set of the model's modules over the same weights; with `block_count`, of its first blocks only."""
+    twin = copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}).eval()
+    if block_count is not None:
+        del blocks_of(twin)[block_count:]
+        twin.config.num_hidden_layers = block_count
+        if kinds := getattr(twin.config, "layer_types", None):
+            twin.config.layer_types = kinds[:block_count]
+    return twin
 
 
 def fingerprint(model: Any) -> str:

@@ -1,9 +1,7 @@
 """Runs a transformers model on a packed batch."""
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -14,7 +12,7 @@ from harness.engine.batch import Batch
 from harness.engine.delta_net import PackedDeltaNet
 from harness.engine.interventions import apply_terms
 from harness.engine.kernels import Kernels
-from harness.engine.loading import blocks_of
+from harness.engine.loading import blocks_of, twin_of
 
 
 class PackedModel:
@@ -24,8 +22,7 @@ class PackedModel:
     """
 
     def __init__(self, model: Any, layers: Sequence[int], kernels: Kernels) -> None:
-        weights = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-        twin = copy.deepcopy(model, weights).eval()
+        twin = twin_of(model)
         twin.config._attn_implementation = "rollprobe"
         self.layers = layers
         self.kernels = kernels

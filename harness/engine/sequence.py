@@ -185,6 +185,8 @@ class Sequence:
             raise RuntimeError("this sequence is still serving a request; fork it to make several at once")
 
     def _next_index(self) -> int:
+        if self.engine.capture_only:
+            raise RuntimeError("this engine stops at the captured layers, so it has no logits")
         if not self.tokens:
             raise UserError("the model needs at least one token to continue from")
         return len(self.tokens)

@@ -120,3 +120,16 @@ def test_bfloat16_is_as_close_to_float32_as_the_stock_pass(family, device):
         ours.append((torch.stack([sequence.captured[index] for index in indices]) - truth).norm(dim=-1))
         stock.append((plain_pass(model, sequence.tokens)[0][indices] - truth).norm(dim=-1))
     assert torch.cat(ours).median() < 1.5 * torch.cat(stock).median()
+
+
+@pytest.mark.parametrize(
+    ("family", "layer"), [("gpt2", 1), ("gemma3_text", 0), ("qwen3_5_text", 0), ("qwen3_5_text", 2)]
+)
+def test_a_pass_that_stops_early_captures_the_same(family, layer, device):
+    model, tokens = tiny_model(family).to(device), random_tokens(90, 0)
+    sequence = Engine(model, [layer], EngineOptions(memory_gb=0.05), capture_only=True).sequence()
+    sequence.append(tokens, hold=[89])
+    together(sequence.capture([89]))
+    assert relative_error(sequence.captured[89], plain_pass(model, tokens)[0][89, [layer]]) < 1e-4
+    with pytest.raises(RuntimeError, match="no logits"):
+        together(sequence.sample(Sampling(1)))
