@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -142,7 +143,9 @@ class Batch:
     plans: dict[Any, Any] = field(default_factory=dict)
     """What kernels work out once and use at every layer."""
 
-    def __post_init__(self) -> None:
+    @cached_property
+    def index(self) -> dict[str, Tensor]:
+        """The layout's arrays, as views of `flat`."""
         arrays = self.layout.arrays
         parts = self.flat.split([array.size for array in arrays.values()])
-        self.index = {name: part.view(array.shape) for (name, array), part in zip(arrays.items(), parts, strict=True)}
+        return {name: part.view(array.shape) for (name, array), part in zip(arrays.items(), parts, strict=True)}

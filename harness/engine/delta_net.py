@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import linear, silu, softplus
 
 from harness.engine.batch import Batch
 from harness.engine.kernels import Kernels
@@ -20,6 +20,7 @@ class PackedDeltaNet:
         self.kernels = kernels
         # As a parameter its shape is a constant to the compiler, which makes the convolution many times faster.
         self.taps_WC = nn.Parameter(mixer.conv1d.weight[:, 0].T.float().contiguous(), requires_grad=False)
+        self.gates_2HD = torch.cat([mixer.in_proj_a.weight, mixer.in_proj_b.weight])
         self.rate_H = -mixer.A_log.float().exp()
         self.convolve = kernels.fuse(_convolve)
         self.split = kernels.fuse(_split)
@@ -36,8 +37,7 @@ class PackedDeltaNet:
             query.unflatten(-1, (mixer.num_k_heads, -1)),
             key.unflatten(-1, (mixer.num_k_heads, -1)),
             value.unflatten(-1, (mixer.num_v_heads, -1)),
-            mixer.in_proj_a(hidden_TD),
-            mixer.in_proj_b(hidden_TD),
+            *linear(hidden_TD, self.gates_2HD).chunk(2, dim=-1),
             self.rate_H,
             mixer.dt_bias,
         )

@@ -14,7 +14,7 @@ import torch
 
 from agents.errors import InfrastructureError, UserError
 from harness.engine.cache import Cache
-from harness.engine.executor import Executor
+from harness.engine.executor import Executor, record_effects
 from harness.engine.interventions import Intervention
 from harness.engine.kernels import Kernels, kernels_for
 from harness.engine.loading import blocks_of, check_supported, fingerprint, twin_of
@@ -126,9 +126,8 @@ class Engine:
                 self._fail(sequence, InfrastructureError(f"out of memory: {message}"))
         waiting = [sequence for sequence in waiting if not self._open[sequence].done()]
         self.executor.score_last_outputs(waiting)
-        if spans := self.scheduler.plan(sequence for sequence in waiting if sequence.reached < sequence.goal):
-            self.executor.run(spans)
-            self.stats.update(steps=1, computed_tokens=sum(span.count for span in spans))
+        spans = self.scheduler.plan(sequence for sequence in waiting if sequence.reached < sequence.goal)
+        batch = self.executor.run(spans) if spans else None
         drawing = []
         for sequence in waiting:
             match sequence.request:
@@ -138,6 +137,9 @@ class Engine:
                     self._open[sequence].set_result(None)
         if drawing:
             self._draw(drawing)
+        if batch:
+            record_effects(batch)
+            self.stats.update(steps=1, computed_tokens=sum(span.count for span in spans))
 
     @torch.inference_mode()
     def _draw(self, drawing: list[tuple[Sequence, Draw]]) -> None:

@@ -29,7 +29,8 @@ class Executor:
         self._graphs = Graphs(self.model, cache, self._unchanged) if kernels.graphs else None
 
     @torch.inference_mode()
-    def run(self, spans: list[Span]) -> None:
+    def run(self, spans: list[Span]) -> Batch:
+        """Start the pass. Unless something is scored, this does not wait for a GPU to finish it."""
         if self._graphs and (shape := shape_for(spans)):
             batch, output_TD, residuals_RLD = self._graphs.forward(spans, shape)
         else:
@@ -53,7 +54,7 @@ class Executor:
             if span.stop > sequence.reached:
                 sequence.reached, sequence.last_output, sequence.last_residual = span.stop, output_D, residual_LD
         self._score(scored)
-        _record_effects(batch)
+        return batch
 
     def score_last_outputs(self, sequences: Iterable[Sequence]) -> None:
         """Score the first token of requests that continue from a token computed for an earlier one."""
@@ -84,7 +85,8 @@ class Executor:
             request.logprobs += values.tolist()
 
 
-def _record_effects(batch: Batch) -> None:
+def record_effects(batch: Batch) -> None:
+    """Tell each sequence what its interventions did. This waits for the device."""
     for edit in batch.edits:
         norms = edit.applied.tolist() if edit.applied is not None else []
         for span, intervention, indices, row in edit.targets:

@@ -1,7 +1,7 @@
 """Replays small steps as CUDA graphs: launching a large model's kernels one by one takes longer than they run."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -57,12 +57,13 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle()
 
     def forward(self, spans: list[Span], shape: Shape) -> tuple[Batch, Tensor, Tensor]:
-        """The batch, and what `PackedModel.forward` gives for it."""
+        """The batch, and what `PackedModel.forward` gives for it. The output is good until the next step."""
         layout = Layout(spans, self._cache.conv_history, shape)
         edits = plan_edits(layout, self._unchanged, len(layout.counts) + 1)
-        batch = Batch(layout, self._cache, layout.flat().to(self._unchanged.device), edits)
+        batch = Batch(layout, self._cache, layout.flat(), edits)
         key = (shape, *(edit.layer for edit in edits))
         if key not in self._recordings:
+            batch.flat = batch.flat.to(self._unchanged.device)
             self._uses[key] += 1
             if self._uses[key] <= WARM_UP or len(self._recordings) == MAX_GRAPHS:
                 return batch, *self._model.forward(batch)
@@ -77,4 +78,4 @@ class Graphs:
             edit.applied = recorded.applied
         recording.graph.replay()
         output_TD, residuals_RLD = recording.outputs
-        return batch, output_TD.clone(), residuals_RLD.clone()
+        return replace(batch, flat=recording.batch.flat), output_TD, residuals_RLD.clone()

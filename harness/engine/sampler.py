@@ -38,29 +38,38 @@ def draw(logits_BV: Tensor, samplings: list[Sampling], indices: list[int]) -> li
     if short := -probs_BV.shape[1] % BLOCK:
         probs_BV = pad(probs_BV, (0, short))
 
+    # Reading a result from a GPU idles it, so there a second attempt is made before it is known to be needed.
+    ahead = 2 if device.type == "cuda" else 1
     tokens, rows, attempt = [FAILED] * len(samplings), list(range(len(samplings))), 0
     while rows:
-        size = probs_BV.shape[1] // BLOCK + BLOCK
-        noise = np.stack([_clocks(samplings[row].seed, indices[row], attempt, size) for row in rows])
-        token_B = _race(probs_BV, torch.from_numpy(noise).to(device, non_blocking=True))
-        chosen_B1 = probs_BV.gather(1, token_B[:, None])
-        probs_BV = probs_BV * (probs_BV > chosen_B1)
-        results = torch.stack([token_B.double(), chosen_B1[:, 0].double(), probs_BV.sum(1).double()], 1).tolist()
+        outcomes = []
+        for _ in range(ahead):
+            clocks_BC = _clocks([(samplings[row].seed, indices[row]) for row in rows], attempt, probs_BV)
+            token_B = _race(probs_BV, clocks_BC)
+            chosen_B1 = probs_BV.gather(1, token_B[:, None])
+            probs_BV = torch.where(probs_BV > chosen_B1, probs_BV, 0)
+            outcomes.append(torch.stack([token_B.float(), chosen_B1[:, 0], probs_BV.sum(1)], dim=1))
+            attempt += 1
         again = []
-        for place, (row, (token, probability, mass_above)) in enumerate(zip(rows, results, strict=True)):
-            if samplings[row].top_p < 1 and mass_above >= samplings[row].top_p and mass_above > 0:
+        for place, (row, tries) in enumerate(zip(rows, torch.stack(outcomes, dim=1).tolist(), strict=True)):
+            top_p = samplings[row].top_p
+            inside = [(token, chance) for token, chance, mass_above in tries if top_p == 1 or mass_above < top_p]
+            if not inside:
                 again.append(place)
-            elif probability > 0:
-                tokens[row] = int(token)
-        rows, attempt = [rows[place] for place in again], attempt + 1
-        if rows:
+            elif inside[0][1] > 0:
+                tokens[row] = int(inside[0][0])
+        if rows := [rows[place] for place in again]:
             probs_BV = probs_BV[again]
     return tokens
 
 
-def _clocks(seed: int, index: int, attempt: int, size: int) -> np.ndarray:
-    generator = np.random.Generator(np.random.Philox(key=seed, counter=[0, attempt, index, 0]))
-    return generator.standard_exponential(size).astype(np.float32)
+def _clocks(draws: list[tuple[int, int]], attempt: int, probs_BV: Tensor) -> Tensor:
+    """For each (seed, index): one clock for each place in a block, then one for each block."""
+    clocks_BC = torch.empty(len(draws), BLOCK + probs_BV.shape[1] // BLOCK, pin_memory=probs_BV.is_cuda)
+    for row, (seed, index) in zip(clocks_BC.numpy(), draws, strict=True):
+        generator = np.random.Generator(np.random.Philox(key=seed, counter=[0, attempt, index, 0]))
+        row[:] = generator.standard_exponential(len(row))
+    return clocks_BC.to(probs_BV.device, non_blocking=True)
 
 
 def _race(probs_BV: Tensor, clocks_BC: Tensor) -> Tensor:
