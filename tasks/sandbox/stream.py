@@ -1,6 +1,7 @@
 """The two-way connection to a process in a container."""
 
 import struct
+import threading
 import time
 from contextlib import suppress
 from socket import SHUT_RDWR
@@ -23,10 +24,11 @@ class Stream:
         # Plain HTTP gives a read-only file around the socket; TLS and SSH give the socket itself.
         self._socket = getattr(connection, "_sock", connection)
         self._buffer = bytearray()
+        self._in_use = threading.Lock()
 
     def send(self, data: bytes) -> None:
         # A broken connection shows as EOFError at the next read.
-        with suppress(OSError):
+        with self._in_use, suppress(OSError):
             self._socket.settimeout(SEND_SECONDS)
             self._socket.sendall(data)
 
@@ -45,8 +47,9 @@ class Stream:
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError
             try:
-                self._socket.settimeout(left)
-                data = self._socket.recv(1 << 18)
+                with self._in_use:
+                    self._socket.settimeout(left)
+                    data = self._socket.recv(1 << 18)
             except TimeoutError:
                 raise
             except OSError as error:
@@ -56,7 +59,10 @@ class Stream:
             self._buffer += data
 
     def close(self) -> None:
+        """Safe from another thread than the reader's, which then gets EOFError."""
         with suppress(OSError):
             self._socket.shutdown(SHUT_RDWR)
-        self._connection._response.close()
-        self._socket.close()
+        # The reader must wake first: if the descriptor were reused before that, it would wait on another socket.
+        with self._in_use:
+            self._connection._response.close()
+            self._socket.close()

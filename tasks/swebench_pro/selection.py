@@ -16,7 +16,7 @@ def select(problems: Sequence[Problem], settings: SWEBenchSettings) -> list[Prob
     filters: list[tuple[str, Sequence[str], Callable[[Problem], list[str]]]] = [
         ("id", settings.ids, lambda p: [p.id]),
         ("repository", settings.repos, lambda p: [p.group or "", (p.group or "").rpartition("/")[2]]),
-        ("language", settings.languages, lambda p: [p.language or "", SPELLINGS.get(p.language or "", "")]),
+        ("language", settings.languages, lambda p: [p.language or "", SPELLINGS.get(str(p.language).lower(), "")]),
     ]
     chosen = list(problems)
     for kind, names, names_of in filters:
