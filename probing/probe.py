@@ -106,7 +106,7 @@ class Probe:
             fields = dict(json.loads((folder / CARD_FILE).read_bytes()))
             tensors = (folder / TENSOR_FILE).read_bytes()
             if (version := fields.pop("format_version", None)) != FORMAT_VERSION:
-                raise ValueError(f"it has format {version}, and this version reads {FORMAT_VERSION}")
+                raise ValueError(f"it has format {version!r}, and this version reads {FORMAT_VERSION}")
             if fields.pop("tensors_sha256", None) != hashlib.sha256(tensors).hexdigest():
                 raise ValueError(f"{TENSOR_FILE} is damaged, or is not the one {CARD_FILE} was saved with")
             return cls(ProbeCard.model_validate(fields), safetensors.numpy.load(tensors))

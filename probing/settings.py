@@ -2,18 +2,18 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 Pooling = Literal["mean", "first", "last", "each"]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class ProbeSettings(Record):
     label: str | None = Field(None, description="The label to predict. Needed if there are several.")
-    threshold: FiniteFloat | None = Field(None, description="For a numeric label: values from here up are positive.")
+    threshold: float | None = Field(None, description="For a numeric label: values from here up are positive.")
     layers: tuple[int, ...] = Field((), description="Sweep only these layers.")
     positions: tuple[str, ...] = Field((), description="Sweep only these positions.")
     k: tuple[PositiveInt, ...] = Field((5, 10, 20, 50, 100, 200), min_length=1, description="Dimensions per probe.")
