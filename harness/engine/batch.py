@@ -1,7 +1,7 @@
 """The spans of one forward pass, packed into one row of tokens with no padding."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -149,3 +149,11 @@ class Batch:
         arrays = self.layout.arrays
         parts = self.flat.split([array.size for array in arrays.values()])
         return {name: part.view(array.shape) for (name, array), part in zip(arrays.items(), parts, strict=True)}
+
+    def on(self, device: torch.device) -> "Batch":
+        """The batch as the blocks on another device see it. What they record still lands in this one."""
+        if device == self.flat.device:
+            return self
+        if device not in self.plans:
+            self.plans[device] = replace(self, flat=self.flat.to(device), plans={})
+        return self.plans[device]

@@ -1,6 +1,8 @@
 """The memory that sequences keep between steps: pages of keys and values, and slots of recurrent state."""
 
 from dataclasses import dataclass, field
+from functools import partial
+from math import prod
 from typing import Any
 
 import psutil
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 from agents.errors import UserError
+from harness.engine.loading import block_devices
 from harness.engine.options import EngineOptions
 
 PAGE = 64
@@ -36,64 +39,74 @@ class Snapshot:
     """An allocation's contents in host memory."""
 
     length: int
-    pages: list[Tensor]
-    conv: Tensor
-    recurrent: Tensor
+    parts: list[Tensor]
+
+
+class _Store:
+    """The cache of the layers on one device. It has no memory until `fill`."""
+
+    def __init__(self, model: Any, layers: list[int], device: torch.device) -> None:
+        config, self.dtype, self.device = model.config, model.dtype, device
+        kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+        self.linear = [layer for layer in layers if kinds[layer] == "linear_attention"]
+        self.attention = [layer for layer in layers if layer not in self.linear]
+        self.heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        self.head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        hybrid = "linear_attention" in kinds
+        self.conv_shape, self.recurrent_shape = _delta_net_shapes(config) if hybrid else ((0, 0), (0, 0, 0))
+        self.page_bytes = len(self.attention) * 2 * self.heads * PAGE * self.head_size * self.dtype.itemsize
+        self.slot_bytes = len(self.linear) * (
+            prod(self.conv_shape) * self.dtype.itemsize + prod(self.recurrent_shape) * 4
+        )
+
+    def fill(self, pages: int, slots: int) -> None:
+        empty = partial(torch.empty, dtype=self.dtype, device=self.device)
+        self.pool = empty(len(self.attention), 2, pages, self.heads, PAGE * self.head_size)
+        self.conv = empty(len(self.linear), slots, *self.conv_shape)
+        self.recurrent = empty(len(self.linear), slots, *self.recurrent_shape, dtype=torch.float32)
 
 
 class Cache:
     """Full pages never change, so sequences with a common prefix share them."""
 
     def __init__(self, model: Any, options: EngineOptions) -> None:
-        config, dtype, device = model.config, model.dtype, model.device
-        kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-        linear = [layer for layer, kind in enumerate(kinds) if kind == "linear_attention"]
-        attention = [layer for layer in range(len(kinds)) if layer not in linear]
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        conv_shape, recurrent_shape = _delta_net_shapes(config) if linear else ((0, 0), (0, 0, 0))
+        places = block_devices(model)
+        self._stores = [
+            _Store(model, [layer for layer, place in enumerate(places) if place == device], device)
+            for device in dict.fromkeys(places)
+        ]
+        self.page_bytes = sum(store.page_bytes for store in self._stores)
+        self.slot_bytes = sum(store.slot_bytes for store in self._stores)
+        self.conv_history = self._stores[0].conv_shape[0]
+        pages, slots = _sizes(self._stores, options, model.config.max_position_embeddings)
 
-        self.page_bytes = len(attention) * 2 * heads * PAGE * head_size * dtype.itemsize
-        self.slot_bytes = len(linear) * (
-            torch.Size(conv_shape).numel() * dtype.itemsize + torch.Size(recurrent_shape).numel() * 4
-        )
-        budget = int(options.memory_gb * 1e9) if options.memory_gb else _free_memory(device)
-        wanted = options.max_sequences + SPARE_SLOTS
-        # Slots get a third of the budget at most: long contexts need the rest. Without recurrent layers they are free.
-        slots = 1 + (max(min(wanted, budget // 3 // self.slot_bytes), 2) if linear else 4096 + wanted)
-        pages = (budget - slots * self.slot_bytes) // max(self.page_bytes, 1)
-        pages = min(pages, wanted * pages_for(config.max_position_embeddings), 1 << 18)
-        if pages < 4:
-            raise UserError(f"{budget / 1e9:.3g} GB beside the weights is too little memory to run this model")
-
-        self._pool = torch.empty(len(attention), 2, pages, heads, PAGE * head_size, dtype=dtype, device=device)
-        self._conv = torch.empty(len(linear), slots, *conv_shape, dtype=dtype, device=device)
-        self._recurrent = torch.empty(len(linear), slots, *recurrent_shape, dtype=torch.float32, device=device)
-        # Keys are stored transposed: scores and outputs are then both weighted sums of contiguous rows.
-        self.keys = {n: pool[0].view(pages, heads, -1, PAGE) for n, pool in zip(attention, self._pool, strict=True)}
-        self.values = {n: pool[1].view(pages, heads, PAGE, -1) for n, pool in zip(attention, self._pool, strict=True)}
-        self.conv = dict(zip(linear, self._conv, strict=True))
-        self.recurrent = dict(zip(linear, self._recurrent, strict=True))
-        self.conv_history = conv_shape[0]
+        self.keys: dict[int, Tensor] = {}
+        self.values: dict[int, Tensor] = {}
+        self.conv: dict[int, Tensor] = {}
+        self.recurrent: dict[int, Tensor] = {}
+        for store in self._stores:
+            store.fill(pages, slots)
+            for layer, (keys, values) in zip(store.attention, store.pool, strict=True):
+                # Keys are stored transposed: scores and outputs are then both weighted sums of contiguous rows.
+                self.keys[layer], self.values[layer] = keys.unflatten(2, (-1, PAGE)), values.unflatten(2, (PAGE, -1))
+            self.conv.update(zip(store.linear, store.conv, strict=True))
+            self.recurrent.update(zip(store.linear, store.recurrent, strict=True))
 
         self.page_count = pages - 1
         # Stacks, so that a CPU touches no more memory than was ever needed at once.
         self.free_pages = list(range(pages - 1, SCRATCH, -1))
         self.free_slots = list(range(slots - 1, SCRATCH, -1))
         self._users = [0] * pages
-        self._clear_page(SCRATCH)
-        self._clear_slot(SCRATCH)
+        _clear(self._page(SCRATCH) + self._slot(SCRATCH))
 
     def allocate(self, source: Allocation | Snapshot | None = None) -> Allocation:
         """A new allocation that is empty, or continues from `source`. The caller has checked that there is room."""
         new = Allocation(self.free_slots.pop(), length=source.length if source else 0)
         if source is None:
-            self._clear_slot(new.slot)
+            _clear(self._slot(new.slot))
         elif isinstance(source, Snapshot):
             self.grow(new, source.length)
-            for page, saved in zip(new.pages, source.pages, strict=True):
-                self._pool[:, :, page] = saved
-            self._conv[:, new.slot], self._recurrent[:, new.slot] = source.conv, source.recurrent
+            _copy(source.parts, self._parts(new))
         else:
             full = source.length // PAGE
             new.pages = source.pages[:full]
@@ -101,16 +114,16 @@ class Cache:
                 self._users[page] += 1
             self.grow(new, source.length)
             if len(new.pages) > full:
-                self._pool[:, :, new.pages[full]] = self._pool[:, :, source.pages[full]]
-            for state in (self._conv, self._recurrent):
-                state[:, new.slot] = state[:, source.slot]
+                _copy(self._page(source.pages[full]), self._page(new.pages[full]))
+            _copy(self._slot(source.slot), self._slot(new.slot))
         return new
 
     def grow(self, allocation: Allocation, tokens: int) -> None:
         while len(allocation.pages) * PAGE < tokens:
             page = self.free_pages.pop()
             self._users[page] = 1
-            self._clear_page(page)
+            # Kernels read whole pages and give unwritten tokens no weight, but zero times a stale NaN is still NaN.
+            _clear(self._page(page))
             allocation.pages.append(page)
 
     def release(self, allocation: Allocation) -> None:
@@ -122,22 +135,45 @@ class Cache:
 
     def snapshot(self, allocation: Allocation) -> Snapshot:
         # Page by page: the device is full when this is called.
-        pages = [
-            self._pool[:, :, page].to("cpu", copy=True) for page in allocation.pages[: pages_for(allocation.length)]
-        ]
-        conv, recurrent = (state[:, allocation.slot].to("cpu", copy=True) for state in (self._conv, self._recurrent))
-        return Snapshot(allocation.length, pages, conv, recurrent)
+        return Snapshot(allocation.length, [part.to("cpu", copy=True) for part in self._parts(allocation)])
 
     def bytes_for(self, tokens: int) -> int:
         return pages_for(tokens) * self.page_bytes + self.slot_bytes
 
-    def _clear_page(self, page: int) -> None:
-        # Kernels read whole pages and give unwritten tokens no weight, but zero times a stale NaN is still NaN.
-        self._pool[:, :, page].zero_()
+    def _page(self, page: int) -> list[Tensor]:
+        return [store.pool[:, :, page] for store in self._stores]
 
-    def _clear_slot(self, slot: int) -> None:
-        self._conv[:, slot].zero_()
-        self._recurrent[:, slot].zero_()
+    def _slot(self, slot: int) -> list[Tensor]:
+        return [state[:, slot] for store in self._stores if store.linear for state in (store.conv, store.recurrent)]
+
+    def _parts(self, allocation: Allocation) -> list[Tensor]:
+        pages = allocation.pages[: pages_for(allocation.length)]
+        return [part for page in pages for part in self._page(page)] + self._slot(allocation.slot)
+
+
+def _clear(parts: list[Tensor]) -> None:
+    for part in parts:
+        part.zero_()
+
+
+def _copy(sources: list[Tensor], targets: list[Tensor]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target.copy_(source)
+
+
+def _sizes(stores: list[_Store], options: EngineOptions, max_context: int) -> tuple[int, int]:
+    """How many pages and slots fit on every device, the scratch ones included."""
+    budgets = {
+        store: int(options.memory_gb * 1e9) if options.memory_gb else _free_memory(store.device) for store in stores
+    }
+    wanted = options.max_sequences + SPARE_SLOTS
+    # Slots get a third of the budget at most: long contexts need the rest. Without recurrent layers they are free.
+    affordable = [min(budget // 3 // store.slot_bytes, wanted) for store, budget in budgets.items() if store.linear]
+    slots = 1 + max(min(affordable, default=4096 + wanted), 2)
+    pages = min((budget - slots * store.slot_bytes) // max(store.page_bytes, 1) for store, budget in budgets.items())
+    if pages < 4:
+        raise UserError(f"{min(budgets.values()) / 1e9:.3g} GB beside the weights is too little to run this model")
+    return min(pages, wanted * pages_for(max_context), 1 << 18), slots
 
 
 def _delta_net_shapes(config: Any) -> tuple[tuple[int, int], tuple[int, int, int]]:

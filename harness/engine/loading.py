@@ -55,48 +55,62 @@ def load_model(
 ) -> Any:
     """Load a causal language model from the hub or a folder; of a multimodal checkpoint, its text model.
 
-    The default device is the GPU if there is one. The default dtype is the checkpoint's, except on a CPU with no
-    instructions for it, where float32 is many times faster.
+    The default device is the GPU if there is one; `all` spreads the blocks over every GPU. The default dtype is the
+    checkpoint's, except on a CPU with no instructions for it, where float32 is many times faster.
     """
     if dtype is not None and dtype not in DTYPES:
         raise UserError(f"unknown dtype {dtype!r}; choose from {', '.join(DTYPES)}")
-    place = _device(device)
+    place = _placement(device)
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(name, **source)
         text_config = config.get_text_config() if config.model_type in WRAPPERS else config
         check_supported(text_config)
-        precision = DTYPES[dtype] if dtype else _default_dtype(text_config.dtype or config.dtype, place)
+        precision = (
+            DTYPES[dtype] if dtype else _default_dtype(text_config.dtype or config.dtype, place["device_map"] == "cpu")
+        )
         # By default transformers would download compiled kernels from the hub and run them.
         safe = {"use_safetensors": True, "use_kernels": False}
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=precision, device_map=place, output_loading_info=True, **safe, **source
+            name, dtype=precision, output_loading_info=True, **place, **safe, **source
         )
     except (OSError, ValueError) as error:
         raise UserError(f"cannot load model {name!r}: {error}") from error
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            f"model {name!r} does not fit on this GPU; the device `all` spreads it over all of them"
+        ) from error
     model, report = loaded
+    if any(weight.is_meta for weight in model.parameters()):
+        raise UserError(f"model {name!r} does not fit on this machine's GPUs")
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"model {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
     return model.eval().requires_grad_(False)
 
 
-def _device(name: str | None) -> torch.device:
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    choices = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
-    if name not in choices:
-        raise UserError(f"device {name!r} is not available; choose from {', '.join(choices)}")
-    return torch.device(name)
+def _placement(device: str | None) -> dict[str, Any]:
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    gpus = range(torch.cuda.device_count())
+    choices = ["cpu", "cuda", *(f"cuda:{index}" for index in gpus), "all"] if gpus else ["cpu"]
+    if device not in choices:
+        raise UserError(f"device {device!r} is not available; choose from {', '.join(choices)}")
+    if device == "all":
+        return {"device_map": "balanced", "max_memory": {index: torch.cuda.mem_get_info(index)[0] for index in gpus}}
+    return {"device_map": device}
 
 
-def _default_dtype(stored: torch.dtype | None, device: torch.device) -> torch.dtype:
-    native = device.type == "cuda" or (stored == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+def _default_dtype(stored: torch.dtype | None, on_cpu: bool) -> torch.dtype:
+    native = not on_cpu or (stored == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
     return stored if stored in DTYPES.values() and stored and native else torch.float32
 
 
 def blocks_of(model: Any) -> nn.ModuleList:
     """The decoder blocks: layer L is the output of the one at index L."""
     return model.base_model.h if model.config.model_type == "gpt2" else model.base_model.layers
+
+
+def block_devices(model: Any) -> list[torch.device]:
+    return [next(block.parameters()).device for block in blocks_of(model)]
 
 
 def twin_of(model: Any, block_count: int | None = None) -> Any:
@@ -112,5 +126,5 @@ def twin_of(model: Any, block_count: int | None = None) -> Any:
 
 def fingerprint(model: Any) -> str:
     """A hash of 1,024 evenly spaced values of every weight, rounded to bfloat16 so that it holds across dtypes."""
-    samples = [weight.flatten()[:: max(weight.numel() // 1024, 1)].bfloat16() for weight in model.parameters()]
-    return hashlib.sha256(torch.cat(samples).detach().float().cpu().numpy().tobytes()).hexdigest()[:16]
+    samples = [weight.flatten()[:: max(weight.numel() // 1024, 1)].bfloat16().cpu() for weight in model.parameters()]
+    return hashlib.sha256(torch.cat(samples).detach().float().numpy().tobytes()).hexdigest()[:16]

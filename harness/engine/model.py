@@ -1,6 +1,7 @@
 """Runs a transformers model on a packed batch."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from harness.engine.batch import Batch
 from harness.engine.delta_net import PackedDeltaNet
 from harness.engine.interventions import apply_terms
 from harness.engine.kernels import Kernels
-from harness.engine.loading import blocks_of, twin_of
+from harness.engine.loading import block_devices, blocks_of, twin_of
 
 
 class PackedModel:
@@ -26,6 +27,7 @@ class PackedModel:
         twin.config._attn_implementation = "rollprobe"
         self.layers = layers
         self.kernels = kernels
+        self._home, self._devices = model.device, block_devices(model)
         for layer, block in enumerate(blocks_of(twin)):
             block.forward = partial(self._run_block, layer, block.forward)
             if mixer := getattr(block, "linear_attn", None):
@@ -36,32 +38,40 @@ class PackedModel:
     @torch.inference_mode()
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The normalised output [tokens, width], and the residuals [wanted rows, layers, width]."""
-        output_TD = self._body(
-            inputs_embeds=self._embed(batch.index["ids"])[None],
-            position_ids=batch.index["positions"][None],
-            use_cache=False,
-            batch=batch,
-            kernels=self.kernels,
-        ).last_hidden_state[0]
+        output_TD = (
+            self._body(
+                inputs_embeds=self._embed(batch.index["ids"])[None],
+                position_ids=batch.index["positions"][None],
+                use_cache=False,
+                batch=batch,
+                kernels=self.kernels,
+            )
+            .last_hidden_state[0]
+            .to(self._home)
+        )
         if not self.layers:
             return output_TD, output_TD.new_empty(len(batch.index["wanted"]), 0, output_TD.shape[1])
         return output_TD, torch.stack([batch.residuals[layer] for layer in self.layers], dim=1)
 
     @torch.inference_mode()
     def logits(self, output_BD: Tensor) -> Tensor:
-        return self._head(output_BD).float()
+        return self._head(output_BD).to(self._home).float()
 
     def _run_block(
         self, layer: int, forward: Callable[..., Tensor], hidden: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
-        batch: Batch = kwargs["batch"]
-        output = forward(hidden, *args, **kwargs)
+        device = self._devices[layer]
+        batch = kwargs["batch"] = kwargs["batch"].on(device)
+        # Triton launches on the current GPU, whichever one the tensors are on.
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            output = forward(hidden, *args, **kwargs)
         for edit in batch.edits:
             if edit.layer == layer:
-                changed_TD, edit.applied = apply_terms(hidden[0], output[0], edit.terms[edit.choice])
+                terms_TC = edit.terms[edit.choice].to(device)
+                changed_TD, edit.applied = apply_terms(hidden[0].to(device), output[0], terms_TC)
                 output = changed_TD[None]
         if layer in self.layers:
-            batch.residuals[layer] = output[0].index_select(0, batch.index["wanted"])
+            batch.residuals[layer] = output[0].index_select(0, batch.index["wanted"]).to(self._home)
         return output
 
 

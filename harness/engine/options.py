@@ -10,7 +10,7 @@ class EngineOptions(Record):
 
     max_sequences: int = Field(32, ge=1, description="Sequences computed together.")
     memory_gb: float | None = Field(
-        None, gt=0, description="Memory for attention caches and recurrent state. Default: what the device has free."
+        None, gt=0, description="Memory of each device for caches and recurrent state. Default: what is free."
     )
     swap_gb: float | None = Field(
         None,

@@ -31,7 +31,7 @@ def torch_delta_rule(model: Any) -> Iterator[None]:
 
     def on_cpu(*args: Tensor, g: Tensor, beta: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
         output, _ = stock(*(tensor.cpu() for tensor in args), g=g.cpu(), beta=beta.cpu(), **kwargs)
-        return output.to(model.device), None
+        return output.to(g.device), None
 
     with patch.object(module, name, on_cpu), torch.backends.cudnn.flags(enabled=False):
         yield

@@ -28,7 +28,7 @@ class SelfCheck:
         """Run the stock pass. This comes before the cache takes the device's free memory."""
         self._model = model
         self._tokens = random.Random(0).choices(range(min(model.config.vocab_size, 2000)), k=STOPS[-1])
-        self._expected_SD = plain_output(model, self._tokens)[[stop - 1 for stop in STOPS]].float()
+        self._expected_SD = plain_output(model, self._tokens)[[stop - 1 for stop in STOPS]].float().to(model.device)
 
     def first_exact(self, candidates: list[Kernels], engine: "Engine") -> Executor:
         """An executor with the first kernels that pass."""

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 from torch import Tensor
 
 from harness.engine.batch import Batch
+from harness.engine.loading import block_devices
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,7 +38,7 @@ def kernels_for(model: Any) -> list[Kernels]:
     """The kernels that suit the model's device, fastest first."""
     from harness.engine.kernels.portable import PortableKernels
 
-    if model.device.type == "cuda" and find_spec("triton"):
+    if all(device.type == "cuda" for device in block_devices(model)) and find_spec("triton"):
         from harness.engine.kernels.cuda import CudaKernels
 
         return [CudaKernels(model), PortableKernels()]

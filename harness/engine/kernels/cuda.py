@@ -13,6 +13,7 @@ from harness.engine.batch import Batch
 from harness.engine.kernels import Function
 from harness.engine.kernels.triton_attention import paged_attention
 from harness.engine.kernels.triton_delta_rule import recur
+from harness.engine.loading import block_devices
 
 
 class CudaKernels:
@@ -24,7 +25,7 @@ class CudaKernels:
         self.name = f"triton {version('triton')}" + (f", fla {version('fla-core')}" if self._chunked else "")
         # Experts are routed without asking the host only by the grouped matrix product, which needs bfloat16 on Hopper.
         grouped = model.dtype == torch.bfloat16 and torch.cuda.get_device_capability(model.device)[0] in (9, 10)
-        self.graphs = grouped or not getattr(model.config, "num_experts", 0)
+        self.graphs = len(set(block_devices(model))) == 1 and (grouped or not getattr(model.config, "num_experts", 0))
 
     def attention(
         self, query_THD: Tensor, keys_PHDS: Tensor, values_PHSD: Tensor, batch: Batch, scale: float, window: int | None

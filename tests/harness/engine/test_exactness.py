@@ -6,9 +6,10 @@ import random
 
 import pytest
 import torch
+from accelerate import dispatch_model
 
 from agents.context import Sampling
-from harness.engine import Engine, EngineOptions
+from harness.engine import Engine, EngineOptions, Skip
 from harness.engine.cache import PAGE
 from tests.plain import plain_pass, random_tokens, relative_error, together
 from tests.tiny import FAMILIES, tiny_model
@@ -133,3 +134,24 @@ def test_a_pass_that_stops_early_captures_the_same(family, layer, device):
     assert relative_error(sequence.captured[89], plain_pass(model, tokens)[0][89, [layer]]) < 1e-4
     with pytest.raises(RuntimeError, match="no logits"):
         together(sequence.sample(Sampling(1)))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_model_spread_over_two_devices(family):
+    second = 1 if torch.cuda.device_count() > 1 else "cpu"
+    places = {f"model.{part}": 0 for part in ("embed_tokens", "rotary_emb", "layers.0", "layers.1")}
+    places |= dict.fromkeys(["model.layers.2", "model.layers.3", "model.norm", "lm_head"], second)
+    # With the CPU as the main device, accelerate computes there instead of offloading to it.
+    spread = dispatch_model(tiny_model(family), places, main_device="cpu" if second == "cpu" else 0)
+    engine = Engine(spread, LAYERS, EngineOptions(memory_gb=0.0008, swap_gb=1))
+
+    async def one(seed):
+        with engine.sequence([Skip(2, start=110)]) as sequence:
+            return await converse(sequence, seed, SHARED + random_tokens(200, seed))
+
+    for sequence in together(*map(one, range(5))):
+        expected, _ = plain_pass(tiny_model(family), sequence.tokens, [(2, slice(110, None), lambda x, h: x)])
+        assert relative_error(torch.stack(list(sequence.captured.values())), expected[list(sequence.captured)]) < 1e-4
+    assert engine.stats["evictions"] > 0
