@@ -2,21 +2,24 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from agents.codec import ChatCodec
 from agents.errors import UserError
+from agents.tools import Schema
 from agents.trace import Mark, Message, Position, StopReason, Trace
 from harness.concurrency import Progress, silent, write
 from harness.jobs import failing_one_trace, process
 from harness.manifest import Request, free_settings, recorded
+from harness.recapture import force
 from harness.records import digest
 from harness.resume import begin, unfinished
-from harness.rollout import collected
 from harness.settings import CaptureSettings
-from harness.store import Activations, Run, StoredLabels, StoredTrace, trace_id
+from harness.store import Run, StoredLabels, StoredTrace, trace_id
 from harness.summary import Summary, summarize
 from tasks.rows import read_rows
 
@@ -26,13 +29,34 @@ if TYPE_CHECKING:
 WORDS = {"true": True, "yes": True, "false": False, "no": False, "": None}
 
 
-class PromptRow(BaseModel):
+class Prompt(BaseModel):
     """A row of a prompts file. Other columns are ignored."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
 
     prompt: str | None = None
     messages: list[Message] | None = Field(None, min_length=1)
+
+    @model_validator(mode="after")
+    def _has_one_text(self) -> Self:
+        if bool(self.prompt and self.prompt.strip()) == bool(self.messages):
+            raise ValueError("a row needs either `prompt` or `messages`")
+        if not all(isinstance(m.get("role"), str) and m.keys() & {"content", "tool_calls"} for m in self.conversation):
+            raise ValueError("each message needs `role` and `content`")
+        return self
+
+    @property
+    def conversation(self) -> list[Message]:
+        # Parquet gives every message the keys of all the others, as nulls.
+        messages = self.messages or [{"role": "user", "content": self.prompt}]
+        return [{key: value for key, value in message.items() if value is not None} for message in messages]
+
+    @property
+    def given(self) -> str | list[Message]:
+        return self.conversation if self.messages else self.prompt or ""
+
+
+class PromptRow(Prompt):
     label: bool | float | None
     group: str | None = None
 
@@ -53,20 +77,6 @@ class PromptRow(BaseModel):
     @classmethod
     def _trimmed(cls, group: str | None) -> str | None:
         return (group or "").strip() or None
-
-    @model_validator(mode="after")
-    def _has_one_text(self) -> Self:
-        if bool(self.prompt and self.prompt.strip()) == bool(self.messages):
-            raise ValueError("a row needs either `prompt` or `messages`")
-        if not all(isinstance(m.get("role"), str) and m.keys() & {"content", "tool_calls"} for m in self.conversation):
-            raise ValueError("each message needs `role` and `content`")
-        return self
-
-    @property
-    def conversation(self) -> list[Message]:
-        # Parquet gives every message the keys of all the others, as nulls.
-        messages = self.messages or [{"role": "user", "content": self.prompt}]
-        return [{key: value for key, value in message.items() if value is not None} for message in messages]
 
     @property
     def instance_id(self) -> str:
@@ -94,16 +104,16 @@ def capture_prompts(
             # Every row is checked before any is computed; its tokens are not kept, so memory stays flat.
             for number, _, row in map(rows.__getitem__, ids):
                 try:
-                    _prompt_trace(model, row)
+                    check_fits(model, prompt_trace(model.codec, row.given))
                 except UserError as error:
                     raise UserError(f"{prompts}, prompt {number}: {error}") from error
             begin(run, request, model, can_think=False)
 
             async def work(id: str) -> None:
                 _, attempt, row = rows[id]
-                trace = _prompt_trace(model, row)
+                trace = prompt_trace(model.codec, row.given)
                 with failing_one_trace("rollout"):
-                    activations = await _compute(model, trace)
+                    activations = await force(model.engine, trace.token_ids, [len(trace.token_ids) - 1])
                 stored = StoredTrace(id=id, instance_id=row.instance_id, attempt=attempt, group=row.group, trace=trace)
                 await write(run.add, stored, activations, StoredLabels(task={"label": row.label}))
 
@@ -111,15 +121,15 @@ def capture_prompts(
     return summarize(out)
 
 
-def _prompt_trace(model: "LoadedModel", row: PromptRow) -> Trace:
-    if row.prompt and not model.codec.tokenizer.chat_template:
-        ids = model.codec.tokenizer.encode(row.prompt, split_special_tokens=True)
+def prompt_trace(codec: ChatCodec, prompt: str | Sequence[Message], tools: Sequence[Schema] = ()) -> Trace:
+    """A prompt rendered whole, marked at its last token. Without a chat template, text is taken as it is."""
+    messages = as_messages(prompt)
+    if isinstance(prompt, str) and not codec.tokenizer.chat_template:
+        ids = codec.tokenizer.encode(prompt, split_special_tokens=True)
     else:
-        ids = model.codec.opening(row.conversation)
-    if len(ids) > model.engine.max_context:
-        raise UserError(f"it has {len(ids)} tokens, and the model takes at most {model.engine.max_context}")
+        ids = codec.opening(messages, tools)
     return Trace(
-        messages=tuple(row.conversation),
+        messages=tuple(messages),
         token_ids=tuple(ids),
         turns=(),
         marks=(Mark(position=Position.LAST_PROMPT, turn=0, token_index=len(ids) - 1),),
@@ -127,9 +137,11 @@ def _prompt_trace(model: "LoadedModel", row: PromptRow) -> Trace:
     )
 
 
-async def _compute(model: "LoadedModel", trace: Trace) -> Activations:
-    indices = [mark.token_index for mark in trace.marks]
-    with model.engine.sequence() as sequence:
-        sequence.append(trace.token_ids, hold=indices)
-        await sequence.capture(indices)
-        return collected(sequence.captured, model.engine.layers, model.engine.width)
+def as_messages(prompt: str | Sequence[Message]) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+
+
+def check_fits(model: "LoadedModel", trace: Trace) -> Trace:
+    if (count := len(trace.token_ids)) > model.engine.max_context:
+        raise UserError(f"it has {count} tokens, and the model takes at most {model.engine.max_context}")
+    return trace

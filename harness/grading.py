@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from agents.errors import UserError
+from agents.trace import StopReason
 from harness.concurrency import Progress, call, on_interrupt, silent, write
 from harness.jobs import failing_one_trace, process
 from harness.labels import checked_labels, trace_labels
 from harness.plugins import stored_task
 from harness.records import as_json, digest
 from harness.settings import GradeSettings
-from harness.store import Run, StoredTrace
+from harness.store import LabelSet, Run, StoredTrace
 from harness.summary import Summary, summarize
 from tasks.base import Instance, Task
 
@@ -34,8 +35,12 @@ def prepared(task: Task, instances: Sequence[Instance]) -> Iterator[None]:
 
 async def grade_trace(run: Run, task: Task, instance: Instance, stored: StoredTrace) -> None:
     """Replace a trace's task labels. A grader that fails or defers leaves the old ones."""
-    with failing_one_trace("grading"):
-        graded = checked_labels(await call(task.blocking, task.grade, instance, stored.submission), stored.trace)
+    if stored.trace.stop_reason is StopReason.GUARD:
+        # Nobody knows how it would have ended. Recording that, rather than nothing, marks it as graded.
+        graded: LabelSet = {"finished": None}
+    else:
+        with failing_one_trace("grading"):
+            graded = checked_labels(await call(task.blocking, task.grade, instance, stored.submission), stored.trace)
     if graded:
         update = {"trace": trace_labels(stored.trace, run.manifest.can_think), "task": graded}
         await write(run.write_labels, stored.id, run.labels(stored.id).model_copy(update=update))

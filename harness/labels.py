@@ -23,9 +23,10 @@ def trace_labels(trace: Trace, can_think: bool) -> LabelSet:
     if trace.stop_reason is StopReason.PROMPT_ONLY:
         return {}
     first = trace.turns[0] if can_think and trace.turns else None
+    played_out = trace.stop_reason is not StopReason.GUARD
     return {
-        "finished": trace.stop_reason is StopReason.FINISHED,
-        "hit_turn_limit": trace.stop_reason is StopReason.TURN_LIMIT,
+        "finished": trace.stop_reason is StopReason.FINISHED if played_out else None,
+        "hit_turn_limit": trace.stop_reason is StopReason.TURN_LIMIT if played_out else None,
         "has_think_v1": _reasoned(first) if first else None,
         "think_closed": _closed(first) if first else None,
         "tool_ok": tuple(a.result.ok if a.result else None for turn in trace.turns for a in turn.actions),

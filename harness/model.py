@@ -1,5 +1,6 @@
 """A loaded model: its engine, its chat codec, and the environment that a run records."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,10 +14,10 @@ from agents.settings import AgentSettings
 from agents.syntax import THINK_OPEN
 from harness.engine import Engine, default_layers, load_model
 from harness.records import digest
-from harness.settings import CaptureSettings, RunSettings
+from harness.settings import AssessSettings, CaptureSettings, RunSettings, WeightSettings
 
 
-def load_codec(settings: RunSettings | CaptureSettings) -> ChatCodec:
+def load_codec(settings: RunSettings | CaptureSettings | AssessSettings) -> ChatCodec:
     """The model's tokenizer and template, without its weights."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(
@@ -27,7 +28,7 @@ def load_codec(settings: RunSettings | CaptureSettings) -> ChatCodec:
     return ChatCodec(tokenizer, AgentSettings(thinking=settings.thinking).template_options)
 
 
-def load_weights(settings: RunSettings | CaptureSettings) -> Any:
+def load_weights(settings: WeightSettings) -> Any:
     return load_model(settings.model, settings.dtype, settings.device, settings.revision, settings.trust_remote_code)
 
 
@@ -35,7 +36,7 @@ def tokenizer_hash(codec: ChatCodec) -> str:
     return digest([codec.tokenizer.get_vocab(), codec.tokenizer.chat_template])
 
 
-def _commit(settings: RunSettings | CaptureSettings) -> str | None:
+def _commit(settings: WeightSettings) -> str | None:
     if Path(settings.model).exists():
         return None
     config = try_to_load_from_cache(settings.model, "config.json", revision=settings.revision)
@@ -50,10 +51,16 @@ class LoadedModel:
     """The hub commit that the weights came from; None for a folder."""
 
     @classmethod
-    def load(cls, settings: RunSettings | CaptureSettings) -> Self:
+    def load(cls, settings: RunSettings | CaptureSettings, more_layers: Iterable[int] = ()) -> Self:
         codec, weights = load_codec(settings), load_weights(settings)
         layers = settings.layers or default_layers(weights.config.num_hidden_layers)
-        return cls(Engine(weights, layers, settings), codec, _commit(settings))
+        return cls(Engine(weights, sorted({*layers, *more_layers}), settings), codec, _commit(settings))
+
+    @classmethod
+    def for_capture(cls, settings: AssessSettings, layers: Iterable[int]) -> Self:
+        """A model that cannot sample: each pass stops at the deepest of `layers`."""
+        codec, weights = load_codec(settings), load_weights(settings)
+        return cls(Engine(weights, sorted(layers), settings, capture_only=True), codec, _commit(settings))
 
     @property
     def environment(self) -> dict[str, str]:

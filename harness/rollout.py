@@ -14,12 +14,13 @@ from agents.seeds import trace_seed
 from agents.trace import Call
 from harness.concurrency import call
 from harness.settings import RunSettings
-from harness.store import Activations, StoredTrace, trace_id
+from harness.store import Activations, GuardScore, StoredTrace, trace_id
 from tasks.base import Environment, Instance, Task
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from harness.guard.live import LiveGuard
     from harness.model import LoadedModel
 
 
@@ -36,10 +37,11 @@ class Job:
 
 
 async def roll_out(
-    model: "LoadedModel", task: Task, job: Job, settings: RunSettings
+    model: "LoadedModel", task: Task, job: Job, settings: RunSettings, guard: "LiveGuard | None" = None
 ) -> tuple[StoredTrace, Activations]:
     """Run one attempt to its submission. Its sequence and its environment are closed however it ends."""
     instance = job.instance
+    scores: list[GuardScore] = []
     async with opened(task, instance) as environment:
         with model.engine.sequence() as sequence:
             trace = await Episode(
@@ -51,7 +53,7 @@ async def roll_out(
                 seed=trace_seed(settings.seed, instance.id, job.attempt),
                 script=job.script,
                 blocking=task.blocking,
-            ).run()
+            ).run(guard.watching(sequence, job, scores) if guard else None)
             activations = collected(sequence.captured, model.engine.layers, model.engine.width)
         submission = await call(task.blocking, environment.submit, trace)
     stored = StoredTrace(
@@ -62,6 +64,7 @@ async def roll_out(
         trace=trace,
         tools=tuple(tool.schema for tool in environment.tools),
         submission=submission,
+        guard=tuple(scores),
     )
     return stored, activations
 

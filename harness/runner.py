@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from agents.errors import UserError
 from agents.trace import Call
@@ -21,25 +22,45 @@ from harness.summary import Summary, summarize
 from tasks.base import Instance, Task
 from tasks.rows import read_rows
 
+if TYPE_CHECKING:
+    from harness.guard.live import LiveGuard
+    from harness.model import LoadedModel
 
-def run_task(task: str | Task, out: str | Path, settings: RunSettings, progress: Progress = silent) -> Summary:
+
+def run_task(
+    task: str | Task,
+    out: str | Path,
+    settings: RunSettings,
+    progress: Progress = silent,
+    load: Callable[[], "LoadedModel"] | None = None,
+) -> Summary:
     """Roll out, store and grade a task's instances in the run `out`, or finish what an earlier call left.
 
     `task` is `hotpotqa`, `swebench-pro`, `module:Class` or a `Task`. A trace that meets an infrastructure error is
-    listed in the summary's `errors` and retried by the next call.
+    listed in the summary's `errors` and retried by the next call. `load` lets several runs with the same settings
+    share one model; it is called only if there is something to roll out.
     """
     if isinstance(task, str):
         task = load_task(task, settings.task_settings)
     elif settings.task_settings:
         raise UserError("a Task object already has its settings; leave out `data` and `task`")
-    jobs, request = _plan(task, settings)
+    guard = None
+    if settings.guard:
+        from harness.guard.live import LiveGuard
+
+        guard = LiveGuard.open(settings)
+    jobs, request = _plan(task, settings, guard)
     with Run.writing(out, create=True) as run:
         to_produce = unfinished(run, request)
         to_grade = ungraded(run) if run.exists else []
         if to_produce or to_grade:
             with prepared(task, [jobs[id].instance for id in to_produce + to_grade]):
                 if to_produce:
-                    _produce(run, request, task, jobs, settings, to_produce + to_grade, progress)
+                    model = load() if load else _load(settings, guard)
+                    if guard:
+                        guard.check(model, settings)
+                    begin(run, request, model, can_think=settings.agent == "model" and model.can_think)
+                    _produce(run, model, task, [jobs[id] for id in to_produce + to_grade], settings, guard, progress)
                 else:
                     process(
                         run,
@@ -51,20 +72,22 @@ def run_task(task: str | Task, out: str | Path, settings: RunSettings, progress:
     return summarize(out)
 
 
-def _produce(
-    run: Run,
-    request: Request,
-    task: Task,
-    jobs: dict[str, Job],
-    settings: RunSettings,
-    ids: list[str],
-    progress: Progress,
-) -> None:
+def _load(settings: RunSettings, guard: "LiveGuard | None") -> "LoadedModel":
     from harness.model import LoadedModel
 
-    model = LoadedModel.load(settings)
-    can_think = settings.agent == "model" and model.can_think
-    begin(run, request, model, can_think)
+    return LoadedModel.load(settings, guard.gate.layers if guard else ())
+
+
+def _produce(
+    run: Run,
+    model: "LoadedModel",
+    task: Task,
+    todo: list[Job],
+    settings: RunSettings,
+    guard: "LiveGuard | None",
+    progress: Progress,
+) -> None:
+    jobs = {job.id: job for job in todo}
     batch = model.engine.max_sequences
     # Spare rollouts keep the batch full while others wait on a tool.
     rollouts = batch + (-(-batch // 4) if task.blocking else 0)
@@ -76,17 +99,17 @@ def _produce(
         else:
             async with rolling:
                 with failing_one_trace("rollout"):
-                    stored, activations = await roll_out(model, task, jobs[id], settings)
-            labels = StoredLabels(trace=trace_labels(stored.trace, can_think))
+                    stored, activations = await roll_out(model, task, jobs[id], settings, guard)
+            labels = StoredLabels(trace=trace_labels(stored.trace, run.manifest.can_think))
             await write(run.add, stored, activations, labels)
             del activations
         await grade_trace(run, task, jobs[id].instance, stored)
 
     # A trace being written or graded has given its place to the next rollout.
-    process(run, ids, work, rollouts + batch, progress)
+    process(run, list(jobs), work, rollouts + batch, progress)
 
 
-def _plan(task: Task, settings: RunSettings) -> tuple[dict[str, Job], Request]:
+def _plan(task: Task, settings: RunSettings, guard: "LiveGuard | None") -> tuple[dict[str, Job], Request]:
     instances = list(task.instances())[: settings.limit]
     if not instances:
         raise UserError(f"{task_name(task)} has no instances with these settings")
@@ -102,9 +125,11 @@ def _plan(task: Task, settings: RunSettings) -> tuple[dict[str, Job], Request]:
         for attempt in range(settings.attempts):
             job = Job(instance, attempt, script)
             jobs[job.id], plan[job.id] = job, hashed
+    # Files are recorded by what they hold, so that they may move but not change.
+    contents = {"script": [call.model_dump() for call in calls] if calls else None, "guard": guard and guard.identity}
     return jobs, Request(
         task=task_name(task),
-        settings=recorded(settings) | {"script": [call.model_dump() for call in calls] if calls else None},
+        settings=recorded(settings) | contents,
         task_settings=recorded(task.settings),
         free=free_settings(settings) + free_settings(task.settings, "task."),
         plan=plan,

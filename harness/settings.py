@@ -28,12 +28,15 @@ class LoadSettings(Record):
     trust_remote_code: bool = Field(False, description="Let the model's own code run.", json_schema_extra=MAY_DIFFER)
 
 
-class ModelSettings(EngineOptions, LoadSettings):
+class WeightSettings(EngineOptions, LoadSettings):
     model: str = Field(min_length=1, description="A hub name or a folder. Required.")
     revision: str | None = Field(None, description="The hub branch, tag or commit.")
     dtype: Literal["float32", "bfloat16", "float16"] | None = Field(
         None, description="Default: the checkpoint's, or float32 on a CPU that lacks instructions for that."
     )
+
+
+class ModelSettings(WeightSettings):
     layers: tuple[NonNegativeInt, ...] | None = Field(
         None, min_length=1, description="Blocks whose output is captured, from 0. Default: five across the depth."
     )
@@ -49,7 +52,43 @@ class CaptureSettings(ModelSettings):
     limit: int | None = Field(None, ge=1, description="Use the first N rows.", json_schema_extra=MAY_DIFFER)
 
 
-class RunSettings(AgentSettings, ModelSettings):
+class Thresholds(Record):
+    skip_below: float | None = Field(None, ge=0, le=1, description="Default: the guard's own, 0.20 for a probe.")
+    escalate_below: float | None = Field(None, ge=0, le=1, description="Default: the guard's own, 0.50 for a probe.")
+
+
+class AssessSettings(Thresholds, WeightSettings):
+    thinking: bool | None = Field(
+        None, description="The template's enable_thinking. Default: as each probe's run had it."
+    )
+    examples: int | None = Field(
+        None, ge=0, description="Leading replies that are worked examples. Default: those that the probe's run had."
+    )
+
+
+class GuardSettings(Thresholds):
+    precision: float | None = Field(
+        None, gt=0, le=1, description="Choose the thresholds from --run for this precision."
+    )
+    predicts_failure: bool | None = Field(None, description="The deciding label is true of bad traces.")
+
+
+class LiveGuardSettings(Thresholds):
+    guard: str | None = Field(
+        None, description="Score each turn with this probe or guard: a folder or hf://owner/name."
+    )
+    guard_mode: Literal["record", "stop"] = Field("record", description="With stop, a skip ends the trace.")
+    on_escalate: str | None = Field(None, description="module:function, called on an escalate. It may end the trace.")
+
+    @model_validator(mode="after")
+    def _options_go_with_a_guard(self) -> Self:
+        fields = LiveGuardSettings.model_fields
+        if not self.guard and (given := [name for name in fields if getattr(self, name) != fields[name].default]):
+            raise ValueError(f"--{given[0].replace('_', '-')} needs a --guard")
+        return self
+
+
+class RunSettings(LiveGuardSettings, AgentSettings, ModelSettings):
     data: str | None = Field(
         None, description="The task's data. Short for --task data=PATH.", json_schema_extra=MAY_DIFFER
     )
@@ -69,6 +108,19 @@ class RunSettings(AgentSettings, ModelSettings):
     @property
     def task_settings(self) -> dict[str, Any]:
         return self.task if self.data is None else self.task | {"data": self.data}
+
+
+class MemoryStudySettings(ModelSettings):
+    data: str | None = Field(None, description="HotpotQA questions: a file, a folder or synthetic. Default: the hub's.")
+    pool_size: int = Field(60, ge=1, description="Questions whose answers become memories.")
+    test_size: int = Field(60, ge=1, description="Questions asked in each condition.")
+    retriever: str = Field("sentence-transformers/all-MiniLM-L6-v2", description="A mean-pooled sentence encoder.")
+    examples: bool = Field(True, description="Open with worked examples, which small models need.")
+    seed: int = Field(0, ge=0, description="Seed of the draw of questions, the coins, sampling and folds.")
+    thinking: bool | None = AgentSettings.model_fields["thinking"]  # type: ignore[assignment]
+    constrain: bool = AgentSettings.model_fields["constrain"]  # type: ignore[assignment]
+    temperature: float = AgentSettings.model_fields["temperature"]  # type: ignore[assignment]
+    max_new_tokens: int = AgentSettings.model_fields["max_new_tokens"]  # type: ignore[assignment]
 
 
 class GradeSettings(Record):

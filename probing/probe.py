@@ -24,6 +24,17 @@ CARD_FILE, TENSOR_FILE = "probe.json", "probe.safetensors"
 DirectionKind = Literal["probe", "top_k", "l1", "mean_difference"]
 
 
+class Origin(Record):
+    """Where the training data was, and how its conversations became tokens. None is unknown."""
+
+    datasets: tuple[str, ...] = ()
+    prompt_only: bool = False
+    """Plain prompts rendered whole, rather than the turns of rollouts."""
+    thinking: Literal["default", "on", "off"] | None = None
+    examples: tuple[str, ...] | None = None
+    """Hashes of the replies in the opening's worked examples, which are no turns."""
+
+
 class ProbeCard(Record):
     """What a probe predicts, from what, and how well."""
 
@@ -41,6 +52,7 @@ class ProbeCard(Record):
     """The deviation of the site's unpooled vectors along each direction."""
     canaries: tuple[tuple[int, ...], ...] = ()
     """Token ids of prompts whose activations are the tensor `canaries`, for checking an environment against."""
+    origin: Origin = Origin()
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ def probe(
 ) -> None:
     """Probe every layer and position for a label, with controls, and give a verdict."""
     from harness.datasets import load_dataset
+    from harness.guard.canaries import anchored
     from probing import Probe, analyse, evaluate, train_probe
 
     if saved:
@@ -37,5 +38,8 @@ def probe(
     # Printed first, so that a folder that cannot be written does not cost the analysis.
     print_result(report, as_json)
     if out:
-        train_probe(dataset, report).save(out)
+        trained = anchored(train_probe(dataset, report), dataset, datasets)
+        trained.save(out)
         typer.echo(f"Saved the probe ({report.verdict}) in {out}", err=True)
+        if not trained.card.canaries:
+            typer.echo("It has no canaries, so it cannot guard: no traces.parquet is beside the data.", err=True)

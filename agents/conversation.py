@@ -1,0 +1,152 @@
+"""Chat messages from elsewhere as a trace, laid out append-only as a rollout would have been."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise, zip_longest
+from typing import Any
+
+from agents.codec import ChatCodec
+from agents.errors import UserError
+from agents.parser import parse_reply
+from agents.plain_chat import with_text_content
+from agents.positions import Layout, layout_of
+from agents.syntax import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
+from agents.tools import Schema, bare_schema
+from agents.trace import Action, Call, Mark, Message, Position, StopReason, ToolResult, Trace, Turn
+
+ROLES = ("system", "user", "assistant", "tool")
+_MARKERS = re.compile(f"({THINK_OPEN}|{THINK_CLOSE}|{CALL_OPEN}|{CALL_CLOSE})")
+_REMEMBERED = 256
+
+
+def normalised(messages: Sequence[Any]) -> list[dict[str, Any]]:
+    """Messages in one spelling: text content, no null keys, and calls whose arguments are objects."""
+    if not messages or not all(isinstance(m, dict) and m.get("role") in ROLES for m in messages):
+        raise UserError(f"a conversation is a list of messages, each with a `role` of {', '.join(ROLES)}")
+    found = with_text_content([{key: value for key, value in m.items() if value is not None} for m in messages])
+    for message in found:
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = [_normal_call(call) for call in calls]
+    return found
+
+
+def calls_of(message: dict[str, Any]) -> list[Call]:
+    """Of a normalised message."""
+    return [Call.model_validate(call["function"]) for call in message.get("tool_calls", ())]
+
+
+def _normal_call(call: Any) -> dict[str, Any]:
+    try:
+        bare = bare_schema(call)
+        given = bare.get("arguments") or {}
+        checked = Call(name=bare["name"], arguments=json.loads(given) if isinstance(given, str) else given)
+    except (AttributeError, KeyError, ValueError):
+        raise UserError(f"a tool call needs a `name`, and `arguments` as a JSON object: {call!r:.200}") from None
+    return {"type": "function", "function": checked.model_dump()} | ({"id": call["id"]} if "id" in call else {})
+
+
+class Transcriber:
+    """Text is all there is to go by, so a reply gets the tokenizer's usual ids, which a sampled one need not have had.
+
+    Pieces are remembered, so a conversation that grew costs only its new messages.
+    """
+
+    def __init__(self, codec: ChatCodec) -> None:
+        self.codec = codec
+        self._opening = lru_cache(_REMEMBERED)(lambda key: codec.opening(*json.loads(key)))
+        self._between = lru_cache(_REMEMBERED)(lambda key: codec.continuation(json.loads(key), codec.end_id))
+        self._turn = lru_cache(_REMEMBERED)(lambda key: self._lay_out(*json.loads(key)))
+
+    def trace(self, messages: Sequence[Message], tools: Sequence[Schema] = (), examples: int = 0) -> Trace:
+        """The first `examples` assistant messages are worked examples inside the opening; each later one is a turn.
+
+        Unless it ends with a reply, the trace ends with the next turn's prompt, which has its `last_prompt` mark.
+        """
+        chat = normalised(messages)
+        if not all(isinstance(tool, dict) and isinstance(bare_schema(tool).get("name"), str) for tool in tools):
+            raise UserError("each tool must be a JSON schema with a `name`")
+        places = [*[n for n, message in enumerate(chat) if message["role"] == "assistant"][examples:], len(chat)]
+        opening = chat[: places[0]]
+        tokens = list(self._opening(json.dumps([opening, tools])))
+        turns: list[Turn] = []
+        marks: list[Mark] = []
+        for place, following in pairwise(places):
+            after = chat[place + 1 : following]
+            ids, layout, turn = self._turn(json.dumps([chat[place], after, tools, len(tokens)]))
+            marks += layout.marks(len(turns), tuple(Position))
+            turns.append(turn)
+            tokens += ids
+            if place + 1 < len(chat):
+                tokens += self._between(json.dumps(after))
+        if not turns or turns[-1].end < len(tokens):
+            marks.append(Mark(position=Position.LAST_PROMPT, turn=len(turns), token_index=len(tokens) - 1))
+        return Trace(
+            messages=tuple(opening),
+            token_ids=tuple(tokens),
+            turns=tuple(turns),
+            marks=tuple(marks),
+            stop_reason=StopReason.SCRIPT_END if turns else StopReason.PROMPT_ONLY,
+        )
+
+    def _lay_out(
+        self, message: dict[str, Any], after: list[dict[str, Any]], tools: list[Schema], start: int
+    ) -> tuple[list[int], Layout, Turn]:
+        codec, ids = self.codec, self._reply(message)
+        reply = parse_reply(codec.reply_text(ids), tools, in_thinking=codec.opens_thinking)
+        if not tools and (message.get("tool_calls") or CALL_OPEN in message["content"]):
+            raise UserError("the conversation has tool calls, so it needs the `tools` that the model was offered")
+        layout = layout_of(codec, ids, start, len(reply.calls))
+        results = [ToolResult(output=result["content"]) for result in _results(message, after)]
+        turn = Turn(
+            start=start,
+            end=layout.end,
+            reasoning=reply.reasoning,
+            reasoning_tokens=len(layout.reasoning),
+            reasoning_closed=reply.reasoning_closed,
+            content=reply.content,
+            actions=tuple(
+                Action(call=Call(name=call.name, arguments=call.arguments), result=result)
+                for call, result in zip_longest(reply.calls, results[: len(reply.calls)])
+            ),
+            error=reply.error,
+        )
+        return ids, layout, turn
+
+    def _reply(self, message: dict[str, Any]) -> list[int]:
+        codec, vocabulary = self.codec, self.codec.vocabulary
+        content, calls = message["content"], calls_of(message)
+        reasoning = message.get("reasoning_content") or message.get("reasoning")
+        head, ids = "", list[int]()
+        if reasoning and codec.may_think:
+            thought = vocabulary.quote(str(reasoning).strip())
+            head = f"{THINK_OPEN}\n" * (not codec.opens_thinking) + f"{thought}\n{THINK_CLOSE}\n\n"
+        elif THINK_CLOSE in content or content.startswith(THINK_OPEN):
+            content = re.sub(f"^{THINK_OPEN}\n?", "", content) if codec.opens_thinking else content
+        else:
+            ids = self._forced(Call(name="any", arguments={}))[0]
+        # A raw reply's own markers stay markers. No other control token can be written.
+        parts = _MARKERS.split(content)
+        text = "".join(part if number % 2 else vocabulary.quote(part) for number, part in enumerate(parts))
+        if calls and content.strip():
+            text = text.rstrip() + "\n" * (1 + codec.writes_xml)
+        ids += vocabulary.encode(head + text)
+        for number, call in enumerate(calls):
+            ids += vocabulary.encode("\n" * bool(number)) + self._forced(call)[1]
+        return [*ids, codec.end_id]
+
+    def _forced(self, call: Call) -> tuple[list[int], list[int]]:
+        """What the template writes in place of reasoning, and the call."""
+        ids = self.codec.forced_reply(call)
+        [marker] = layout_of(self.codec, ids, 0, 1).calls
+        return ids[:marker], ids[marker:-1]
+
+
+def _results(message: dict[str, Any], after: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """In the order of the calls, where ids say so."""
+    order = [call.get("id") for call in message.get("tool_calls", ())]
+    results = [result for result in after if result["role"] == "tool"]
+    if all(result.get("tool_call_id", ...) in order for result in results):
+        results.sort(key=lambda result: order.index(result["tool_call_id"]))
+    return results

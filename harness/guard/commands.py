@@ -1,0 +1,72 @@
+"""The functions behind `rollprobe assess` and `rollprobe refit`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from agents.errors import UserError
+from harness.capture import Prompt
+from harness.concurrency import Progress, silent
+from harness.guard.sources import Source, as_list, open_gate
+from harness.settings import AssessSettings, WeightSettings
+from probing.gate import Assessment, Gate
+from tasks.rows import read_rows
+
+
+class AssessRow(Prompt):
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _null_is_none(cls, tools: Any) -> Any:
+        return tools or []
+
+
+def assess_prompts(
+    sources: Source | Sequence[Source], prompts: Source, settings: AssessSettings, progress: Progress = silent
+) -> list[Assessment]:
+    """Assess each row `{prompt or messages, tools?}` of a file."""
+    rows = read_rows(prompts, AssessRow)
+    from harness.guard.guard import AgentProbeGuard
+
+    return AgentProbeGuard.load(sources, settings).assess_many([(row.given, row.tools) for row in rows], progress)
+
+
+def refit_guard(
+    sources: Source | Sequence[Source],
+    out: Source,
+    settings: WeightSettings,
+    runs: Mapping[str, Source | Sequence[Source]] | None = None,
+    progress: Progress = silent,
+) -> Gate:
+    """Recapture each probe's stored traces with this model, train it again on its own label, and save all in `out`.
+
+    A probe knows the runs it was trained on; `runs` gives others, by the probe's name. A lone probe is saved as a
+    probe, and anything else as a guard with its thresholds.
+    """
+    from harness.guard.refit import refit_on_runs, stored_rows
+
+    gate, runs, out = open_gate(sources), runs or {}, Path(out)
+    if unknown := runs.keys() - gate.probes.keys():
+        raise UserError(f"the guard has no probe {min(unknown)}; it has {', '.join(gate.probes)}")
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} exists; choose a new or empty folder")
+    data = {name: as_list(runs.get(name, probe.card.origin.datasets)) for name, probe in gate.probes.items()}
+    rows = {name: stored_rows(name, probe, data[name]) for name, probe in gate.probes.items()}
+
+    from harness.model import LoadedModel
+
+    weights = AssessSettings(**settings.model_dump(include=set(WeightSettings.model_fields)))
+    model = LoadedModel.for_capture(weights, gate.layers)
+    probes = {
+        name: refit_on_runs(probe, rows[name], data[name], model, progress) for name, probe in gate.probes.items()
+    }
+    refitted = replace(gate, probes=probes)
+    if gate.policy == Gate.of([gate.deciding]).policy:
+        refitted.deciding.save(out)
+    else:
+        refitted.save(out)
+    return refitted

@@ -1,0 +1,104 @@
+"""Where a guard's probes and a dataset's tokens come from. Neither needs the model."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from agents.errors import UserError
+from agents.trace import Mark
+from harness.store import Activations, Run
+from probing.dataset import Site
+from probing.gate import Gate, History
+
+Source = str | Path
+TRACES_FILE = "traces.parquet"
+HUB = "hf://"
+
+
+def as_list(sources: Source | Sequence[Source]) -> list[Source]:
+    return [sources] if isinstance(sources, str | Path) else list(sources)
+
+
+def open_gate(sources: Source | Sequence[Source]) -> Gate:
+    """Probes or guards, each a folder or a hub repository `hf://owner/name[@revision]`. The first one decides."""
+    gates = [Gate.load(_local(str(source))) for source in as_list(sources)]
+    if len(gates) == 1:
+        return gates[0]
+    joined = Gate.of([probe for gate in gates for probe in gate.probes.values()])
+    return joined.with_policy(**gates[0].policy.model_dump(exclude={"probes"}))
+
+
+def _local(source: str) -> Path:
+    if not source.startswith(HUB):
+        if not Path(source).exists():
+            raise UserError(f"there is no probe or guard at {source}; a hub repository is written {HUB}owner/name")
+        return Path(source)
+    from huggingface_hub import snapshot_download
+
+    name, _, revision = source.removeprefix(HUB).partition("@")
+    files = ["guard.json", "*probe.json", "*probe.safetensors"]
+    try:
+        return Path(snapshot_download(name, revision=revision or None, allow_patterns=files))
+    except Exception as error:  # The hub's errors share no base class with those of its HTTP client.
+        raise UserError(f"cannot download {source}: {error}") from error
+
+
+def traces_file(dataset: Path) -> Path:
+    """Where an export keeps its tokens."""
+    return (dataset if dataset.is_dir() else dataset.parent) / TRACES_FILE
+
+
+def has_tokens(dataset: Path) -> bool:
+    return Run(dataset).exists or traces_file(dataset).is_file()
+
+
+@dataclass(frozen=True)
+class StoredTokens:
+    """The tokens behind `load_dataset(datasets)`, by the trace ids that it uses."""
+
+    datasets: Sequence[Path]
+
+    def locate(self, trace_id: str) -> tuple[Path, str]:
+        if len(self.datasets) == 1:
+            return self.datasets[0], trace_id
+        own, _, number = trace_id.rpartition("@")
+        return self.datasets[int(number)], own
+
+    def read(self, trace_ids: Collection[str]) -> Iterator[tuple[str, Sequence[int]]]:
+        wanted: dict[Path, dict[str, str]] = defaultdict(dict)
+        for trace_id in trace_ids:
+            dataset, own = self.locate(trace_id)
+            wanted[dataset][own] = trace_id
+        for dataset, names in wanted.items():
+            if (run := Run(dataset)).exists:
+                yield from ((name, run.trace(own).trace.token_ids) for own, name in names.items())
+            else:
+                yield from _exported(traces_file(dataset), names)
+
+
+def _exported(path: Path, names: dict[str, str]) -> Iterator[tuple[str, Sequence[int]]]:
+    try:
+        for batch in pq.ParquetFile(path).iter_batches(64, columns=["trace_id", "token_ids"]):
+            for own, tokens in zip(batch["trace_id"].to_pylist(), batch["token_ids"], strict=True):
+                if own in names:
+                    yield names.pop(own), tokens.as_py()
+    except (OSError, KeyError, pa.ArrowException) as error:
+        raise UserError(f"the traces' tokens cannot be read from {path}: {error}") from error
+    if names:
+        raise UserError(f"{path} lacks the trace {min(names)}, so it is not from the same export as the activations")
+
+
+def history_of(marks: Sequence[Mark], activations: Activations) -> History:
+    """What a gate reads of a trace that has got as far as `marks`."""
+
+    def history(site: Site) -> tuple[np.ndarray, np.ndarray]:
+        here = [mark for mark in marks if mark.position == site.position]
+        rows = np.searchsorted(activations.token_indices, [mark.token_index for mark in here])
+        return activations.layers[site.layer][rows], np.array([mark.turn for mark in here])
+
+    return history

@@ -1,0 +1,127 @@
+"""`rollprobe guard`: joining probes, the held-out curve of a stored run, and thresholds from it. No model loads."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from agents.errors import UserError
+from agents.trace import Position, Record, StopReason
+from harness.datasets import run_dataset
+from harness.guard.environment import doubts
+from harness.guard.sources import Source, history_of, open_gate
+from harness.settings import GuardSettings
+from harness.store import Run, StoredTrace, write_json
+from probing.crossfit import held_out_probes
+from probing.dataset import differences
+from probing.gate import Gate, Policy, score_so_far
+from probing.probe import Probe
+from probing.savings import Course, Point, savings_curve, thresholds_for
+
+SAVINGS_FILE = "savings.json"
+
+
+class Tuning(Record):
+    format_version: int = 1
+    policy: Policy
+    run: str | None
+    traces: int
+    cross_fitted: int
+    """Traces of instances that the probe was trained on. Probes fitted on the run's other folds scored them."""
+    curve: tuple[Point, ...]
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        policy, lines = self.policy, []
+        if self.curve:
+            lines += [
+                f"Stopping {self.traces} traces of {self.run} at their first held-out score below a threshold",
+                "threshold  tokens saved  successes lost      stopped that fail      kept that succeed",
+            ]
+        for number, p in enumerate(self.curve):
+            if number % 10 == 0 or p.threshold in (policy.skip_below, policy.escalate_below):
+                shares = f"{p.tokens_saved:13.1%} {p.successes_lost:15.1%}"
+                lines.append(f"{p.threshold:9.2f} {shares} {p.stopped_failures!s:>22} {p.kept_successes!s:>22}")
+        thresholds = f"skip below {policy.skip_below:.2f}, escalate below {policy.escalate_below:.2f}"
+        return "\n".join([*lines, f"{policy.probes[0]} decides: {thresholds}.", *(f"Note: {n}." for n in self.notes)])
+
+
+def tune_guard(
+    sources: Source | Sequence[Source],
+    run: Source | None = None,
+    out: Source | None = None,
+    settings: GuardSettings | None = None,
+) -> Tuning:
+    """Join probes into a guard, measure it on `run`, and save it, with the curve, in `out`."""
+    settings = settings or GuardSettings()
+    if settings.precision and (run is None or (settings.skip_below, settings.escalate_below) != (None, None)):
+        raise UserError("--precision chooses both thresholds from --run: give a run, and no threshold")
+    gate = open_gate(sources).with_policy(**settings.model_dump(exclude={"precision"}))
+    courses, cross_fitted = _courses(gate, Run(run)) if run else ([], 0)
+    curve, notes = savings_curve(courses) if run else (), doubts(gate)
+    if cross_fitted:
+        notes.append(
+            f"{cross_fitted} traces helped to choose the probe's site and K; a run of new instances is a fairer test"
+        )
+    if settings.precision:
+        skip, escalate = thresholds_for(curve, settings.precision)
+        gate = gate.with_policy(skip_below=skip, escalate_below=escalate)
+        notes.append("the thresholds were chosen on this curve, so expect less than their precision here")
+        notes += [f"no threshold stops at precision {settings.precision}, so nothing is skipped"] * (skip == 0)
+        notes += [f"no threshold proceeds at precision {settings.precision}, so the rest is escalated"] * (
+            escalate == 1
+        )
+    tuning = Tuning(
+        policy=gate.policy,
+        run=str(run) if run else None,
+        traces=len(courses),
+        cross_fitted=cross_fitted,
+        curve=curve,
+        notes=tuple(notes),
+    )
+    if out:
+        gate.save(Path(out))
+        write_json(Path(out) / SAVINGS_FILE, tuning.model_dump(), indent=2)
+    return tuning
+
+
+def _courses(gate: Gate, run: Run) -> tuple[list[Course], int]:
+    probe, dataset = gate.deciding, run_dataset(run)
+    card = probe.card
+    # Without the model no canary can be run, so only the same environment will do.
+    if (changes := differences(card.environment, dataset.environment)) or card.width != dataset.width:
+        raise UserError(f"the probe and {run.path} come from different environments: {'; '.join(changes)}")
+    if probe.site not in dataset.sites:
+        raise UserError(f"the probe reads {probe.site}, which {run.path} did not capture")
+    if any(stored.trace.stop_reason is StopReason.GUARD for stored in run.traces()):
+        raise UserError(
+            f"a guard stopped traces of {run.path}, so what they would have done is unknown; use another run"
+        )
+    if card.label not in dataset.labels:
+        raise UserError(f"{run.path} has no label {card.label}")
+    stand_ins = held_out_probes(probe, dataset)
+    one_turn = all(len(stored.trace.turns) <= 1 for stored in run.traces())
+    courses, cross_fitted = [], 0
+    for stored in run.traces():
+        value = run.labels(stored.id).merged.get(card.label)
+        if isinstance(value, tuple):
+            raise UserError(f"{card.label} is a label of calls, and the curve needs the outcome of a whole trace")
+        if value is None:
+            continue
+        success = (
+            value >= (1 if card.settings.threshold is None else card.settings.threshold)
+        ) != gate.policy.predicts_failure
+        cross_fitted += stored.instance_id in stand_ins
+        courses.append(_course(gate, stand_ins.get(stored.instance_id, probe), run, stored, success, one_turn))
+    return courses, cross_fitted
+
+
+def _course(gate: Gate, probe: Probe, run: Run, stored: StoredTrace, success: bool, one_turn: bool) -> Course:
+    trace, site = stored.trace, probe.site
+    vectors, turns = history_of(trace.marks, run.activations(stored.id, (site.layer,)))(site)
+    lengths = [turn.end - turn.start for turn in trace.turns]
+    if one_turn:
+        # No live guard gets a say here. `assess` does, and before the reply if the probe reads the prompt.
+        moments = {0: sum(lengths) * (site.position == Position.LAST_PROMPT)}
+    else:
+        moments = {turn: sum(lengths[turn + 1 :]) for turn in range(len(lengths) - 1)}
+    scores = [gate.success(score_so_far(probe, vectors[turns <= turn], turns[turns <= turn])) for turn in moments]
+    return Course(scores, list(moments.values()), sum(lengths), success)
