@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from itertools import takewhile
 
 from agents.codec import ChatCodec
 from agents.context import Context, Sampling
@@ -26,7 +27,8 @@ class Episode:
     Between steps its whole state is the context's tokens, `turns`, `marks`, `invalid_replies` and `seconds`. The
     tokens end with the last reply: its results are appended by the step that needs them.
 
-    With a `script`, its calls are forced through the model, one a turn. With `blocking`, tools run in a thread.
+    With a `script`, its calls, or whole replies as ids, are forced through the model, one a turn. With `blocking`,
+    tools run in a thread. Without `live`, calls are recorded and not run.
     """
 
     def __init__(
@@ -38,8 +40,9 @@ class Episode:
         settings: AgentSettings,
         *,
         seed: int = 0,
-        script: Sequence[Call] | None = None,
+        script: Sequence[Call | Sequence[int]] | None = None,
         blocking: bool = True,
+        live: bool = True,
     ) -> None:
         self.context, self.codec, self.settings = context, codec, settings
         self.messages, self.seed, self.script, self.blocking = tuple(messages), seed, script, blocking
@@ -49,6 +52,19 @@ class Episode:
         self.marks: list[Mark] = []
         self.invalid_replies = 0
         self.seconds = 0.0
+        self.live = live
+        self._reply_under_way: int | None = None
+        self._first_mark = 0
+
+    def resume(self, turns: Sequence[Turn], reply_start: int) -> None:
+        """Go on after `turns`, in the middle of the reply that begins at `reply_start`.
+
+        The context holds the trace up to a token that is not computed yet. Marks are kept from that token on.
+        """
+        self.turns = list(turns)
+        self.invalid_replies = len(list(takewhile(lambda turn: not turn.actions, reversed(turns))))
+        self._reply_under_way, self._first_mark = reply_start, len(self.context.tokens) - 1
+        self.context.append([], hold=[self._first_mark])
 
     async def run(self, after_turn: Callable[["Episode", bool], Awaitable[StopReason | None]] | None = None) -> Trace:
         """Play to the end. `after_turn` is told whether the trace would go on, and may give a reason to stop it."""
@@ -74,21 +90,26 @@ class Episode:
         """Play one turn. Returns why the trace ends here, or None if it goes on."""
         began = time.monotonic()
         deadline = began + self.settings.max_seconds - self.seconds if self.settings.max_seconds else None
-        prompt = self._prompt()
-        forced = [] if self.script is None else self.codec.forced_reply(self.script[len(self.turns)])
-        if len(prompt) + max(len(forced), 1) > self._context_left():
-            return StopReason.CONTEXT_LIMIT
+        scripted = () if self.script is None else self.script[len(self.turns)]
+        forced = self.codec.forced_reply(scripted) if isinstance(scripted, Call) else scripted
+        start, self._reply_under_way = self._reply_under_way, None
+        if start is None:
+            prompt = self._prompt()
+            if len(prompt) + max(len(forced), 1) > self._context_left():
+                return StopReason.CONTEXT_LIMIT
+            start = len(self.context.tokens) + len(prompt)
+            self.context.append(prompt, hold=[start - 1] if Position.LAST_PROMPT in self.settings.positions else [])
 
-        start = len(self.context.tokens) + len(prompt)
-        self.context.append(prompt, hold=[start - 1] if Position.LAST_PROMPT in self.settings.positions else [])
-        ids = forced or await self.context.sample(self._sampling(start, deadline))
+        ids = forced or await self._draw(start, deadline)
         reply = self._parse(ids)
         layout = layout_of(self.codec, ids, start, len(reply.calls))
         marks = layout.marks(len(self.turns), self.settings.positions)
+        marks = [mark for mark in marks if mark.token_index >= self._first_mark]
         indices = sorted({mark.token_index for mark in marks})
+        if isinstance(scripted, Call):
+            self._check_faithful(reply, scripted)
         if forced:
-            self._check_faithful(reply)
-            self.context.append(forced, hold=indices)
+            self._force(forced, start, indices)
         await self.context.capture(indices)
 
         actions = await self._act(reply, deadline)
@@ -112,17 +133,32 @@ class Episode:
         in_thinking = turn.truncated and turn.reasoning is not None and not turn.reasoning_closed
         return self.codec.continuation(messages, self.context.tokens[-1], in_thinking=in_thinking)
 
+    def _force(self, reply: Sequence[int], start: int, hold: list[int]) -> None:
+        self.context.append(reply[len(self.context.tokens) - start :], hold=hold)
+
+    async def _draw(self, start: int, deadline: float | None) -> list[int]:
+        """Finish the reply that begins at `start`, and return all of it."""
+        await self.context.sample(self._sampling(start, deadline))
+        return list(self.context.tokens[start:])
+
     def _sampling(self, start: int, deadline: float | None) -> Sampling:
-        settings = self.settings
+        """For the rest of the reply that begins at `start`."""
+        settings, kept = self.settings, self.context.tokens[start:]
         constrained = settings.constrain and self.schemas
+        constraint = reply_constraint(self.codec, self.schemas, settings.max_new_tokens) if constrained else None
+        watch = Watcher(self.codec, start, settings.positions)
+        for index, token in enumerate(kept, start):
+            watch(index, token)
+            if constraint:
+                constraint.advance(token)
         return Sampling(
-            max_tokens=int(min(settings.max_new_tokens, self._context_left(), self._tokens_left())),
+            max_tokens=int(min(min(settings.max_new_tokens, self._tokens_left()) - len(kept), self._context_left())),
             stop_ids=self.codec.stop_ids,
             temperature=settings.temperature,
             top_p=settings.top_p,
             seed=self.seed,
-            constraint=reply_constraint(self.codec, self.schemas, settings.max_new_tokens) if constrained else None,
-            watch=Watcher(self.codec, start, settings.positions),
+            constraint=constraint,
+            watch=watch,
             deadline=deadline,
         )
 
@@ -130,9 +166,8 @@ class Episode:
         text, cut = self.codec.reply_text(ids), self.codec.is_cut(ids)
         return parse_reply(text, self.schemas, in_thinking=self.codec.opens_thinking, truncated=cut)
 
-    def _check_faithful(self, reply: Reply) -> None:
+    def _check_faithful(self, reply: Reply, wanted: Call) -> None:
         """XML has no escapes, so a scripted value that holds its closing tags would be run cut short."""
-        wanted = (self.script or ())[len(self.turns)]
         for key, value in reply.calls[0].arguments.items() if reply.calls else ():
             if isinstance(value, str) and isinstance(wanted.arguments.get(key), str) and value != wanted.arguments[key]:
                 raise UserError(
@@ -144,7 +179,7 @@ class Episode:
         finished = False
         for parsed in reply.calls:
             call, result = Call(name=parsed.name, arguments=parsed.arguments), None
-            if not finished and (deadline is None or time.monotonic() < deadline):
+            if self.live and not finished and (deadline is None or time.monotonic() < deadline):
                 result = await self._call(call)
                 finished = result.final
             actions.append(Action(call=call, result=result))

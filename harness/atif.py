@@ -36,7 +36,8 @@ def trajectory(manifest: Manifest, stored: StoredTrace, labels: LabelSet) -> dic
             "total_steps": len(steps),
         },
         "extra": stored.model_dump(include={"instance_id", "attempt", "group"})
-        | {"stop_reason": trace.stop_reason, "labels": labels},
+        | {"stop_reason": trace.stop_reason, "labels": labels}
+        | ({"replay": stored.replay.model_dump(mode="json")} if stored.replay else {}),
     }
 
 

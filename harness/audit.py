@@ -11,12 +11,12 @@ import numpy as np
 from agents.codec import ChatCodec
 from agents.errors import UserError
 from agents.positions import marks_of
-from agents.trace import Mark, Position, Record, StopReason, Trace
+from agents.trace import Mark, Position, Record, StopReason
 from harness.concurrency import Progress, silent
 from harness.engine.loading import fingerprint
+from harness.manifest import stored_settings
 from harness.model import load_codec, load_weights, tokenizer_hash
 from harness.recompute import Tolerance, compare
-from harness.records import validated
 from harness.settings import AuditSettings, CaptureSettings, RunSettings
 from harness.store import Run, StoredTrace
 
@@ -56,18 +56,20 @@ def audit_run(path: str | Path, settings: AuditSettings | None = None, progress:
     """Check every trace's captures, and recompute a seeded sample of traces with a plain forward pass."""
     run, settings = Run(path), settings or AuditSettings()
     ids, failed = run.ids(), set(run.ids("errors"))
-    recorded = _recorded_settings(run, settings)
+    recorded = stored_settings(
+        run.manifest, settings.model_dump(include={"device", "trust_remote_code"}), settings.model
+    )
     codec = load_codec(recorded)
     if tokenizer_hash(codec) != run.manifest.environment["tokenizer"]:
         raise UserError(f"the tokenizer or chat template of {recorded.model} is not the one that made {run.path}")
-    positions = recorded.positions if isinstance(recorded, RunSettings) else ()
+    positions = recorded.positions if isinstance(recorded, RunSettings) else tuple(Position)
 
     problems, intact, marks = [], [], 0
     for number, id in enumerate(ids, 1):
         try:
             stored = run.trace(id)
             run.labels(id)
-            found = list(_check(run, stored, _expected_marks(stored.trace, codec, positions)))
+            found = list(_check(run, stored, _expected_marks(stored, codec, positions)))
         except UserError as error:
             problems.append(str(error))
         else:
@@ -95,21 +97,19 @@ def audit_run(path: str | Path, settings: AuditSettings | None = None, progress:
     )
 
 
-def _recorded_settings(run: Run, settings: AuditSettings) -> RunSettings | CaptureSettings:
-    manifest = run.manifest
-    # Where to run, and whose code to trust, is the auditor's choice and never the folder's.
-    values = manifest.settings | settings.model_dump(include={"device", "trust_remote_code"})
-    values |= {"dtype": manifest.environment["dtype"]}
-    values |= {"model": settings.model, "revision": None} if settings.model else {"revision": manifest.revision}
-    if manifest.task is None:
-        return validated(CaptureSettings, values, f"the settings of {run.path}")
-    return validated(RunSettings, values | {"agent": "model", "script": None}, f"the settings of {run.path}")
-
-
-def _expected_marks(trace: Trace, codec: ChatCodec, positions: tuple[Position, ...]) -> tuple[Mark, ...]:
-    if trace.stop_reason is StopReason.PROMPT_ONLY:
-        return (Mark(position=Position.LAST_PROMPT, turn=0, token_index=len(trace.token_ids) - 1),)
-    return marks_of(codec, trace.token_ids, trace.turns, positions)
+def _expected_marks(stored: StoredTrace, codec: ChatCodec, positions: tuple[Position, ...]) -> tuple[Mark, ...]:
+    trace, replayed = stored.trace, stored.replay
+    if trace.stop_reason is not StopReason.PROMPT_ONLY:
+        marks = marks_of(codec, trace.token_ids, trace.turns, positions)
+    elif replayed:
+        marks = (replayed.fork,)
+    else:
+        marks = (Mark(position=Position.LAST_PROMPT, turn=0, token_index=len(trace.token_ids) - 1),)
+    if replayed is None:
+        return marks
+    # An arm holds nothing from before its fork, nor the vectors that steering made overflow.
+    overflowed = set(marks) - set(trace.marks) if replayed.degenerate == "non_finite" else set()
+    return tuple(mark for mark in marks if mark.token_index >= replayed.fork.token_index and mark not in overflowed)
 
 
 def _check(run: Run, stored: StoredTrace, expected: tuple[Mark, ...]) -> Iterator[str]:
@@ -118,6 +118,9 @@ def _check(run: Run, stored: StoredTrace, expected: tuple[Mark, ...]) -> Iterato
     with run.file("activations", stored.id).open("rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != stored.activations_sha256:
             yield "its activations file has changed since it was written"
+    kept = 0 if activations.steering is None else len(activations.steering)
+    if stored.replay and any(edit.row >= kept for edit in stored.replay.edits):
+        yield "the vector that it was steered with is missing"
     marked, captured = set(stored.trace.marks), set(indices)
     for mark in expected:
         if mark not in marked or mark.token_index not in captured:
@@ -144,7 +147,9 @@ def _recompute(
         raise UserError(f"the weights of {settings.model} are not those that made {run.path}")
     errors, problems = [], []
     for number, id in enumerate(sample, 1):
-        own, wrong = compare(model, run.trace(id).trace.token_ids, run.activations(id))
+        stored = run.trace(id)
+        edits = stored.replay.edits if stored.replay else ()
+        own, wrong = compare(model, stored.trace.token_ids, run.activations(id), edits)
         errors += own
         problems += [f"{id}: {problem}" for problem in wrong]
         progress(number, len(sample))

@@ -2,14 +2,18 @@
 
 from pathlib import Path
 
-from agents.trace import Record
+from agents.trace import Position, Record
 from harness.audit import Audit, audit_run
 from harness.concurrency import Progress, silent
 from harness.datasets import load_dataset
+from harness.replay.runner import replay_run
+from harness.replay.settings import ReplaySettings
+from harness.replay.summary import ReplaySummary
 from harness.runner import run_task
 from harness.settings import AuditSettings, RunSettings
+from harness.store import Run
 from harness.summary import Summary
-from probing import ProbeSettings, Refusal, Report, analyse
+from probing import ProbeSettings, Refusal, Report, analyse, train_probe
 
 LABEL = "answer_correct"
 SETTINGS = RunSettings(
@@ -20,6 +24,7 @@ SETTINGS = RunSettings(
     max_turns=4,
     max_new_tokens=64,
 )
+REPLAY = ReplaySettings(alpha=(-0.3, 0.3), unit="norm", steer="continuous", controls=2, score=True, limit=3)
 
 
 class Demo(Record):
@@ -27,18 +32,21 @@ class Demo(Record):
     audit: Audit
     probe: Report | None
     no_probe_because: str | None
+    replay: ReplaySummary | None
 
     def __str__(self) -> str:
         probe = self.probe or f"No probe of {LABEL} was trained. {self.no_probe_because}"
+        direction = "the probe's direction" if self.probe else "a random direction, for want of a probe"
+        replay = f"Replay, steered along {direction}. Too few traces for a verdict.\n{self.replay}\n\n"
         return (
             f"Real rollouts on synthetic two-hop questions. These are not HotpotQA results.\n\n{self.run}\n\n"
-            f"{self.audit}\n\nProbe, on the synthetic questions:\n{probe}\n\n"
+            f"{self.audit}\n\nProbe, on the synthetic questions:\n{probe}\n\n{replay if self.replay else ''}"
             f"For real questions: rollprobe run hotpotqa --model {self.run.model} --constrain --limit 100 --out RUN"
         )
 
 
 def run_demo(out: str | Path, settings: RunSettings = SETTINGS, progress: Progress = silent) -> Demo:
-    """Roll out a small model on synthetic questions, audit the run, and probe it for `answer_correct`."""
+    """Roll out a small model on synthetic questions, audit the run, probe it for `answer_correct`, and steer it."""
     summary = run_task("hotpotqa", out, settings, progress)
     audit = audit_run(out, AuditSettings(sample=2))
     report, reason = None, None if audit.sound else "The audit failed."
@@ -47,4 +55,18 @@ def run_demo(out: str | Path, settings: RunSettings = SETTINGS, progress: Progre
             report = analyse(load_dataset(out), ProbeSettings(label=LABEL))
         except Refusal as refusal:
             reason = str(refusal)
-    return Demo(run=summary, audit=audit, probe=report, no_probe_because=reason)
+    replay = _steer(Path(out), report, progress) if audit.sound else None
+    return Demo(run=summary, audit=audit, probe=report, no_probe_because=reason, replay=replay)
+
+
+def _steer(out: Path, report: Report | None, progress: Progress) -> ReplaySummary:
+    layers = Run(out).manifest.layers
+    direction: dict[str, object] = {
+        "kind": "random_dense",
+        "layer": (layers[len(layers) // 2],),
+        "position": Position.PRE_TOOL,
+    }
+    if report:
+        train_probe(load_dataset(out), report).save(out / "probe")
+        direction = {"probe": out / "probe"}
+    return replay_run(out, out / "replay", REPLAY.model_copy(update=direction), progress=progress)

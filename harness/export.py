@@ -23,6 +23,7 @@ TRACE_COLUMNS = {
     "stop_reason": pa.string(),
     "turns": pa.int64(),
 }
+REPLAY_COLUMNS = {"parent_id": pa.string(), "alpha": pa.float64(), "arm": pa.string()}
 TRACES_PER_ROW_GROUP = 64
 
 
@@ -52,6 +53,8 @@ def export_run(
         raise UserError("an attempt can be chosen only for the format predictions")
     if not (ids := run.ids()):
         raise UserError(f"{run.path} holds no traces")
+    if format == ExportFormat.PREDICTIONS and run.manifest.replay is not None:
+        raise UserError("a predictions file holds one answer an instance, and a replay one for each arm; use parquet")
     _check_destination(run, out)
     count = len(ids)
     if format == ExportFormat.PARQUET:
@@ -77,15 +80,18 @@ def _check_destination(run: Run, out: Path) -> None:
 
 def _write_traces(run: Run, ids: list[str], path: Path) -> None:
     labels = label_columns([run.labels(id).merged for id in ids])
-    schema = pa.schema(TRACE_COLUMNS | {name: column.type for name, column in labels.items()})
+    of_replay = {} if run.manifest.replay is None else REPLAY_COLUMNS
+    schema = pa.schema(TRACE_COLUMNS | of_replay | {name: column.type for name, column in labels.items()})
     with atomic_file(path) as file, pq.ParquetWriter(file, schema) as writer:
         for start in range(0, len(ids), TRACES_PER_ROW_GROUP):
             part = slice(start, start + TRACES_PER_ROW_GROUP)
+            traces = [run.trace(id) for id in ids[part]]
             rows = [
                 (s.id, s.instance_id, s.attempt, s.group, s.trace.token_ids, s.trace.stop_reason, len(s.trace.turns))
-                for s in map(run.trace, ids[part])
+                for s in traces
             ]
-            columns = [*zip(*rows, strict=True), *(column[part] for column in labels.values())]
+            replays = ([getattr(s.replay, name) for s in traces] for name in of_replay)
+            columns = [*zip(*rows, strict=True), *replays, *(column[part] for column in labels.values())]
             writer.write_table(pa.table(dict(zip(schema.names, columns, strict=True)), schema))
 
 

@@ -9,7 +9,8 @@ from pydantic import BaseModel, Field
 
 from agents.trace import Record
 from harness.engine.options import EngineOptions
-from harness.records import as_json
+from harness.records import as_json, validated
+from harness.settings import CaptureSettings, RunSettings
 
 FORMAT_VERSION = 1
 DATA_KEYWORDS = ("synthetic", "hub")
@@ -23,6 +24,8 @@ class Request(Record):
     """None for plain prompts."""
     settings: dict[str, Any]
     task_settings: dict[str, Any] = Field(default_factory=dict)
+    replay: dict[str, Any] | None = None
+    """The settings of a replay. The others are then those of the run that it replays."""
     free: tuple[str, ...] = ()
     """Settings that cannot change a trace, and so may differ on resume. A task's are written `task.NAME`."""
     plan: dict[str, str]
@@ -31,12 +34,15 @@ class Request(Record):
     def fixed(self) -> dict[str, Any]:
         """The settings that all traces of a run share."""
         named = self.settings | {f"task.{name}": value for name, value in self.task_settings.items()}
+        named |= {f"replay.{name}": value for name, value in (self.replay or {}).items()}
         return {name: value for name, value in named.items() if name not in self.free}
 
     def changes_from(self, earlier: "Request") -> list[str]:
         """Why this request is neither `earlier` nor an extension of it. Empty if it is."""
         if self.task != earlier.task:
             return [f"the task was {earlier.task or 'plain prompts'}, now {self.task or 'plain prompts'}"]
+        if (self.replay is None) != (earlier.replay is None):
+            return [f"it is {'not ' * (earlier.replay is None)}a replay"]
         if changes := differences(earlier.fixed(), self.fixed()):
             return changes
         if dropped := [id for id in earlier.plan if id not in self.plan]:
@@ -58,6 +64,20 @@ class Manifest(Request):
     can_think: bool
     """Whether the model was free to reason. If not, the thinking labels are undefined."""
     environment: dict[str, Any]
+
+
+def stored_settings(
+    manifest: Manifest, here: Mapping[str, Any], model: str | None = None, dtype: str | None = None
+) -> RunSettings | CaptureSettings:
+    """Settings that load a run's model again, with `model` if it has moved.
+
+    `here` has at least the device and whose code to trust, which are the reader's choice and never the folder's.
+    """
+    values = manifest.settings | dict(here) | {"dtype": dtype or manifest.environment["dtype"]}
+    values |= {"model": model, "revision": None} if model else {"revision": manifest.revision}
+    if manifest.task is None:
+        return validated(CaptureSettings, values, "the run's settings")
+    return validated(RunSettings, values | {"agent": "model", "script": None}, "the run's settings")
 
 
 def recorded(settings: BaseModel) -> dict[str, Any]:

@@ -6,12 +6,18 @@ bounded tightly, each vector loosely, and no vector may fit a neighbouring token
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from harness.engine import plain_residuals
+from harness.engine.loading import blocks_of
+from harness.replay.record import Edit
 from harness.store import Activations
 
 EXACT = 1e-4
@@ -28,12 +34,18 @@ class Tolerance:
         return cls(each=EXACT, median=EXACT) if model.dtype.itemsize >= 4 else cls(each=0.5, median=0.05)
 
 
-def compare(model: Any, token_ids: Sequence[int], activations: Activations) -> tuple[list[float], list[str]]:
+def compare(
+    model: Any, token_ids: Sequence[int], activations: Activations, edits: Sequence[Edit] = ()
+) -> tuple[list[float], list[str]]:
     """The relative error of every stored vector of a trace, and what is wrong with those that fail."""
     stored_indices = activations.token_indices.tolist()
     layers = _with_neighbours(list(activations.layers), model.config.num_hidden_layers)
     indices = _with_neighbours(stored_indices, len(token_ids))
-    plain = plain_residuals(model, token_ids, list(layers), list(indices)).float().numpy()
+    with ExitStack() as hooks:
+        for edit in edits:
+            vectors_2D = torch.tensor(np.asarray(activations.steering)[edit.row], device=model.device)
+            hooks.enter_context(blocks_of(model)[edit.layer].register_forward_hook(partial(_steer, edit, *vectors_2D)))
+        plain = plain_residuals(model, token_ids, list(layers), list(indices)).float().numpy()
     limit = Tolerance.of(model).each
     errors, problems = [], []
     for layer, vectors in activations.layers.items():
@@ -52,6 +64,23 @@ def compare(model: Any, token_ids: Sequence[int], activations: Activations) -> t
             elif not errors[-1] <= limit:
                 problems.append(f"{where} is off a plain forward pass by {errors[-1]:.2g}, over {limit:g}")
     return errors, problems
+
+
+def _steer(edit: Edit, vector: Tensor, centre: Tensor, _block: Any, _inputs: Any, output: Tensor) -> Tensor:
+    """An ordinary hook, which shares no arithmetic with the engine."""
+    rows, unit = output[0, edit.start : edit.stop].float(), vector / vector.norm()
+    match edit.kind:
+        case "add":
+            rows = rows + edit.amount * unit
+        case "add_relative":
+            rows = rows + edit.amount * rows.norm(dim=-1, keepdim=True) * unit
+        case "erase":
+            rows = rows - torch.outer((rows - centre) @ unit, unit)
+        case "replace":
+            rows = vector.expand_as(rows)
+    steered = output.clone()
+    steered[0, edit.start : edit.stop] = rows
+    return steered
 
 
 def _with_neighbours(numbers: list[int], count: int) -> dict[int, int]:

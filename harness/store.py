@@ -22,6 +22,7 @@ from agents.errors import UserError
 from agents.trace import Record, Trace
 from harness.manifest import FORMAT_VERSION, Manifest
 from harness.records import RecordT, digest, validated
+from harness.replay.record import Replayed
 from tasks.base import Submission
 
 LabelValue = bool | float | None
@@ -52,6 +53,7 @@ class StoredTrace(Record):
     tools: tuple[dict[str, JsonValue], ...] = ()
     submission: Submission = Field(default_factory=dict)
     guard: tuple[GuardScore, ...] = ()
+    replay: Replayed | None = None
     activations_sha256: str = ""
     """Filled in by the store."""
 
@@ -62,6 +64,8 @@ class Activations:
 
     token_indices: np.ndarray
     layers: Mapping[int, np.ndarray]
+    steering: np.ndarray | None = None
+    """Of a steered arm: `[rows, 2, width]`, the vector and the centre of each of its edits."""
 
 
 class StoredLabels(Record):
@@ -71,10 +75,14 @@ class StoredLabels(Record):
     task: LabelSet = Field(default_factory=dict)
     """Empty until the trace is graded."""
     user: LabelSet = Field(default_factory=dict)
+    replay: LabelSet = Field(default_factory=dict)
+    ended: bool = True
+    """False for an arm that was not followed to its end. Its outcomes are missing, whatever a grader makes of it."""
 
     @property
     def merged(self) -> LabelSet:
-        return self.trace | self.task | self.user
+        outcomes = self.task if self.ended else dict.fromkeys(("finished", "hit_turn_limit"))
+        return self.trace | outcomes | self.replay | self.user
 
 
 class Failure(Record):
@@ -92,23 +100,27 @@ def trace_id(instance_id: str, attempt: int) -> str:
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """After a crash or a full disk, `path` holds all that was written or what it held before."""
+def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """After a crash or a full disk, `path` holds all that was written or what it held before.
+
+    With `durable`, also after a loss of power.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}{PARTIAL}")
     try:
         with partial.open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any, indent: int | None = None) -> None:
+def write_json(path: Path, value: Any, indent: int | None = None, durable: bool = True) -> None:
     # ASCII escapes carry any text a tool or a model can produce, lone surrogates included.
-    with atomic_file(path) as file:
+    with atomic_file(path, durable) as file:
         file.write(json.dumps(value, indent=indent).encode() + b"\n")
 
 
@@ -184,23 +196,35 @@ class Run:
         try:
             with safe_open(path, "numpy") as file:
                 vectors = {layer: file.get_tensor(f"layer_{layer}") for layer in layers or self.manifest.layers}
-                return Activations(file.get_tensor("token_indices"), vectors)
+                steering = file.get_tensor("steering") if "steering" in file.keys() else None  # noqa: SIM118
+                return Activations(file.get_tensor("token_indices"), vectors, steering)
         except (SafetensorError, FileNotFoundError) as error:
             raise UserError(f"{path} is missing or damaged: {error}") from error
+
+    def is_whole(self, trace_id: str) -> bool:
+        """Whether all of a trace's files are as they were written."""
+        try:
+            self._read("labels", trace_id, StoredLabels)
+            content = self.file("activations", trace_id).read_bytes()
+            return hashlib.sha256(content).hexdigest() == self.trace(trace_id).activations_sha256
+        except (UserError, FileNotFoundError):
+            return False
 
     def write_manifest(self, manifest: Manifest) -> None:
         write_json(self.path / MANIFEST, manifest.model_dump(), indent=2)
         self.manifest = manifest
 
-    def add(self, stored: StoredTrace, activations: Activations, labels: StoredLabels) -> None:
+    def add(self, stored: StoredTrace, activations: Activations, labels: StoredLabels, durable: bool = True) -> None:
         """Store a trace. Its record goes last: a trace exists only once all of it does."""
         tensors = {f"layer_{layer}": np.ascontiguousarray(vectors) for layer, vectors in activations.layers.items()}
+        if activations.steering is not None:
+            tensors["steering"] = activations.steering
         content = safetensors.numpy.save(tensors | {"token_indices": activations.token_indices})
-        with atomic_file(self.file("activations", stored.id)) as file:
+        with atomic_file(self.file("activations", stored.id), durable) as file:
             file.write(content)
-        self.write_labels(stored.id, labels)
+        write_json(self.file("labels", stored.id), labels.model_dump(), durable=durable)
         record = stored.model_dump() | {"activations_sha256": hashlib.sha256(content).hexdigest()}
-        write_json(self.file("traces", stored.id), record)
+        write_json(self.file("traces", stored.id), record, durable=durable)
 
     def write_labels(self, trace_id: str, labels: StoredLabels) -> None:
         write_json(self.file("labels", trace_id), labels.model_dump())

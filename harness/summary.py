@@ -77,7 +77,7 @@ def summarize(path: str | Path) -> Summary:
     for stored in run.traces():
         stops[stored.trace.stop_reason.value] += 1
         labels = run.labels(stored.id)
-        ungraded += not labels.task
+        ungraded += labels.ended and not labels.task
         for name, value in labels.merged.items():
             values[name].append(value)
     data = run.manifest.task_settings.get("data")

@@ -1,0 +1,1 @@
+"""`rollprobe causal`: whether a probe's direction causes a behaviour, or only predicts it."""

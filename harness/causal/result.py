@@ -1,0 +1,68 @@
+"""The result of `causal`, as it is printed and saved."""
+
+from pathlib import Path
+from textwrap import fill
+from typing import Any, Literal, Self
+
+from agents.errors import UserError
+from agents.trace import Record
+from harness.replay.summary import ReplaySummary
+from probing.doses import Interval
+from probing.levers import CausalVerdict
+from probing.report import Best
+
+RESULT_FILE = "causal.json"
+
+
+class PositiveControl(Record):
+    """A change of the prompt's tokens in the place of steering."""
+
+    intervention: str
+    changed: Interval
+    """The share of decisions that it changed."""
+
+
+class CausalResult(Record):
+    kind: Literal["causal"] = "causal"
+    format_version: Literal[1] = 1
+    verdict: CausalVerdict
+    reason: str
+    alpha: float | None
+    """The dose that the verdict rests on."""
+    traces_needed: int | None
+    run: str
+    model: str
+    environment: dict[str, Any]
+    settings: dict[str, Any]
+    label: str | None
+    outcome_measured: bool
+    """Whether the label itself was compared between arms. If not, the verdict is about the target alone."""
+    probe: Best | None
+    """With its random-K baseline. None for a direction that is not a probe's."""
+    sweep: ReplaySummary
+    positive_control: PositiveControl | None
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Read the folder of a `causal` command, or the result file in it."""
+        file = Path(path) / RESULT_FILE if Path(path).is_dir() else Path(path)
+        try:
+            return cls.model_validate_json(file.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UserError(f"{file} cannot be read as a causal result: {error}") from error
+
+    def __str__(self) -> str:
+        random_k = "The direction is not a probe's, so it has no random-K baseline."
+        if best := self.probe:
+            random_k = (
+                f"The probe ({best.verdict}) has AUROC {best.auroc:.3f} at K={best.k}, and as many random dimensions "
+                f"{best.random_auroc:.3f}: a gap of {best.gap:+.3f}, against the paper's bar of +0.10."
+            )
+        notes = [self.reason]
+        if control := self.positive_control:
+            notes.append(f"Positive control: {control.intervention} changes {control.changed.mean:.0%} of decisions.")
+        if self.traces_needed:
+            notes.append(f"About {self.traces_needed} traces of different instances would settle it (--limit).")
+        if self.label and not self.outcome_measured:
+            notes.append(f"This is about the target: {self.label} itself was not measured under steering.")
+        return f"{random_k}\n\n{self.sweep}\n\nVerdict: {self.verdict}\n{fill(' '.join(notes), 120)}"

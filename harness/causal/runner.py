@@ -1,0 +1,96 @@
+"""`rollprobe causal`: the random-K baseline, control-token normalisation and the alpha sweep, then one verdict."""
+
+from pathlib import Path
+
+from agents.errors import InfrastructureError, UserError
+from harness.causal.result import RESULT_FILE, CausalResult, PositiveControl
+from harness.causal.settings import CausalSettings
+from harness.concurrency import Progress, silent
+from harness.manifest import recorded
+from harness.replay.measures import FLIPPED, OUTCOME, THINKING_LABELS
+from harness.replay.runner import Replay
+from harness.replay.summary import summarize_replay
+from harness.store import Run, write_json
+from probing.levers import DIVERGED, Judgement, judge
+from tasks.base import Task
+
+SWEEP_FOLDER = "replay"
+
+
+def run_causal(
+    path: str | Path, out: str | Path, settings: CausalSettings, task: Task | None = None, progress: Progress = silent
+) -> CausalResult:
+    """Test a direction on the run `path`. The folder `out` gets causal.json, and the sweep as the run `replay`.
+
+    The same call resumes. `task` is needed only at depth `episode`, where the run's task cannot be imported by name.
+    """
+    out = Path(out)
+    if out.is_file() or {file.name for file in out.glob("[!.]*")} - {RESULT_FILE, SWEEP_FOLDER}:
+        raise UserError(f"{out} holds something other than a causal result; choose a new or empty folder")
+    replay = Replay(path, settings.replay, task)
+    probe = replay.steering.probe
+    label = settings.label or (probe.card.label if probe else None)
+    labels = _parent_labels(replay, label, probe.card.settings.threshold if probe else None)
+    if settings.label and not labels and settings.label not in THINKING_LABELS:
+        raise UserError(f"no replayed trace of {path} has a true or false label {settings.label!r}")
+
+    replay.write(out / SWEEP_FOLDER, progress)
+    sweep = summarize_replay(out / SWEEP_FOLDER, labels)
+    # An earlier result would no longer describe the sweep beside it.
+    (out / RESULT_FILE).unlink(missing_ok=True)
+    if sweep.errors:
+        first = next(iter(sweep.errors.values()))
+        raise InfrastructureError(f"{len(sweep.errors)} arms failed, which the same command retries: {first}")
+
+    name = f"{OUTCOME}{label}"
+    outcome = name if any(name in dose.measures for dose in sweep.doses) else None
+    thinking = label if all(FLIPPED + name in dose.measures for dose in sweep.doses) else None
+    judgement, control = judge(sweep.doses, outcome, FLIPPED + name if thinking else DIVERGED), None
+    if judgement.verdict == "template_locked":
+        judgement, control = _checked_lock(replay, judgement, thinking)
+    manifest = Run(out / SWEEP_FOLDER).manifest
+    result = CausalResult(
+        **dict(judgement),
+        run=str(path),
+        model=manifest.settings["model"],
+        environment=manifest.environment,
+        settings=recorded(settings),
+        label=label,
+        outcome_measured=outcome is not None,
+        probe=probe.card.metrics if probe and not str(settings.kind).startswith("random") else None,
+        sweep=sweep,
+        positive_control=control,
+    )
+    write_json(out / RESULT_FILE, result.model_dump(mode="json"), indent=2)
+    return result
+
+
+def _parent_labels(replay: Replay, label: str | None, threshold: float | None) -> dict[str, bool]:
+    labels = {}
+    for id, fork in {planned.parent_id: planned.fork for planned in replay.plan.values()}.items():
+        value = replay.source.labels(id).merged.get(label or "")
+        if isinstance(value, tuple):
+            earlier = sum(len(turn.actions) for turn in replay.source.trace(id).trace.turns[: fork.turn])
+            value = None if fork.action is None else value[earlier + fork.action]
+        if isinstance(value, bool):
+            labels[id] = value
+        elif value is not None and threshold is not None:
+            labels[id] = value >= threshold
+    return labels
+
+
+def _checked_lock(replay: Replay, locked: Judgement, thinking: str | None) -> tuple[Judgement, PositiveControl | None]:
+    """Rigid output shows a lock only if the steering could reach the decision, and tokens can change it."""
+    from harness.causal.control import toggle_thinking
+
+    if replay.settings.steer != "continuous" and min(replay.steering.layers) == replay.model.engine.block_count - 1:
+        doubt = "But the last block's output reaches one token only. Use --steer continuous, or an earlier layer."
+        return Judgement(verdict="inconclusive", reason=f"{locked.reason} {doubt}"), None
+    control = toggle_thinking(replay, thinking)
+    if control is None:
+        note = "The template has no enable_thinking to toggle as a positive control."
+        return locked.model_copy(update={"reason": f"{locked.reason} {note}"}), None
+    if control.changed.mean < 0.5:
+        doubt = "But changing the template does not move it either, so nothing shows that the template holds it."
+        return Judgement(verdict="inconclusive", reason=f"{locked.reason} {doubt}"), control
+    return locked, control

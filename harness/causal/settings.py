@@ -1,0 +1,43 @@
+"""The settings of `causal`."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from harness.replay.settings import Alpha, ReplaySettings, Steer, SteeringSettings
+from harness.settings import MAY_DIFFER
+
+
+class CausalSettings(SteeringSettings):
+    alpha: tuple[Alpha, ...] = Field(
+        (0.05, 0.15, 0.5, 1.5),
+        description="Strengths in residual norms, each run with both signs: some up to 0.5, and one over 1.",
+        json_schema_extra=MAY_DIFFER,
+    )
+    steer: Steer = Field("continuous", description="At the fork, at every token from it, or at each such position.")
+    depth: Literal["turn", "episode"] = Field("turn", description="With episode, graded outcomes are compared too.")
+    new_tokens: int = Field(16, ge=1, description="At depth turn: draw at most this many tokens.")
+    controls: int = Field(10, ge=10, le=1000, description="Random directions.", json_schema_extra=MAY_DIFFER)
+    label: str | None = Field(
+        None, description="Splits the shifts, and is the outcome. Default: the probe's.", json_schema_extra=MAY_DIFFER
+    )
+    limit: int = Field(12, ge=1, description="Replay N traces.", json_schema_extra=MAY_DIFFER)
+
+    @model_validator(mode="after")
+    def _spans_the_norm(self) -> Self:
+        sizes = [abs(alpha) for alpha in self.alpha if alpha]
+        if not sizes or min(sizes) > 0.5 or max(sizes) <= 1:
+            raise ValueError("--alpha counts residual norms, and needs a value up to 0.5 and a value over 1")
+        return self
+
+    @property
+    def replay(self) -> ReplaySettings:
+        """The sweep. A script would make the same calls whatever the steering, so the model takes over from it."""
+        return ReplaySettings(
+            **self.model_dump(exclude={"alpha", "label", "new_tokens"}),
+            alpha=tuple(sign * alpha for alpha in self.alpha for sign in (-1, 1) if alpha),
+            new_tokens=self.new_tokens if self.depth == "turn" else None,
+            unit="norm",
+            score=True,
+            take_over=True,
+        )

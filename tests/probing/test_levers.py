@@ -1,0 +1,78 @@
+"""The statistics of steering, on simulated sweeps."""
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from probing.doses import Arms, doses, interval, specific_shift
+from probing.levers import judge
+from probing.temperature import fit_temperature
+
+ALPHAS = np.array([-1.5, -0.5, -0.15, -0.05, 0.05, 0.15, 0.5, 1.5])
+
+
+def sweep(seed, slope=None, traces=12, noise=1.0, even=0.0, degenerate=0.0, outcome=None, instances=None):
+    """Each direction has a slope of its own; the tested one is drawn like the others unless `slope` is given."""
+    random, shape = np.random.default_rng(seed), (traces, 11, len(ALPHAS))
+    slopes = random.standard_normal(11)
+    slopes[0] = slopes[0] if slope is None else slope
+    shift = (slopes[:, None] + noise * random.standard_normal((traces, 11, 1))) * ALPHAS
+    shift[:, 0] -= even * np.abs(ALPHAS)
+    changes = {"degenerate": np.zeros(shape)} | ({} if outcome is None else {"label_won": np.zeros(shape)})
+    changes["degenerate"][:, 0] = degenerate
+    if outcome is not None:
+        changes["label_won"][:, 0] = outcome
+    return doses(
+        Arms(
+            instances=np.arange(traces) if instances is None else instances,
+            labels=np.arange(traces) % 2.0,
+            alphas=ALPHAS,
+            shifts={"specific": shift, "probability": special.expit(shift) - 0.5},
+            rates={"diverged": 1.0 * (random.random(shape) < 0.5)},
+            changes=changes,
+            norms=np.ones((*shape, 4)),
+            fits=np.full((*shape, 3), np.nan),
+        )
+    )
+
+
+def test_a_random_direction_is_seldom_a_lever_and_a_strong_one_is():
+    assert sum(judge(sweep(seed)).verdict == "lever" for seed in range(60)) <= 3
+    assert all(judge(sweep(seed, slope=10)).verdict == "lever" for seed in range(10))
+
+
+def test_breakage_is_no_lever():
+    assert judge(sweep(0, slope=0, even=30)).verdict != "lever"
+    assert judge(sweep(0, slope=10, degenerate=1)).verdict == "inconclusive"
+
+
+def test_attempts_at_one_instance_count_once():
+    assert judge(sweep(0, slope=10, instances=np.arange(12) % 3)).traces_needed == 6
+
+
+def test_a_null_outcome_takes_enough_traces_and_a_moved_one_is_a_lever():
+    few = judge(sweep(0, slope=0, traces=6, noise=0.1, outcome=0), "label_won")
+    assert few.verdict == "inconclusive" and few.traces_needed > 6
+    assert (
+        judge(sweep(0, slope=0, traces=few.traces_needed, noise=0.1, outcome=0), "label_won").verdict == "nonspecific"
+    )
+    assert judge(sweep(0, slope=0, outcome=ALPHAS > 0.1), "label_won").verdict == "lever"
+
+
+def test_intervals_equal_scipys():
+    values = np.random.default_rng(0).standard_normal(9)
+    found = interval(np.r_[np.repeat(values, 2), np.nan], np.arange(19) // 2, "shift")
+    assert (found.low, found.high) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
+    found = interval(1.0 * (np.arange(9) < 2), np.arange(9), "rate")
+    assert (found.low, found.high) == pytest.approx(stats.binomtest(2, 9).proportion_ci(method="wilson"), abs=1e-4)
+
+
+@pytest.mark.parametrize("scale", [0.0, 0.4, 1.0, 3.0])
+def test_a_temperature_is_recovered(scale):
+    logits = 3 * np.random.default_rng(0).standard_normal((2, 500)).astype(np.float32)
+    fit = fit_temperature(special.log_softmax(logits, -1), special.log_softmax(scale * logits, -1))
+    assert fit.scale == pytest.approx(scale, abs=1e-3) and fit.unexplained < 1e-4
+
+
+def test_the_temperature_correction_only_shrinks():
+    assert specific_shift(np.array([2, 2, 2, -2]), np.array([0.5, 3, -1, -0.5])).tolist() == [1.5, 0, 2, -1.5]
