@@ -26,12 +26,8 @@ class PackedDeltaNet:
         self.split = kernels.fuse(_split)
 
     def __call__(self, hidden_states: Tensor, batch: Batch, **_: Any) -> Tensor:
-        mixer, index, hidden_TD = self.mixer, batch.index, hidden_states[0]
-        history_SWC = batch.cache.conv[mixer.layer_idx]
-        mixed_TC, tails_NWC = self.convolve(
-            mixer.in_proj_qkv(hidden_TD), history_SWC, self.taps_WC, index["slots"], index["taps"], index["tails"]
-        )
-        history_SWC.index_copy_(0, index["slots"], tails_NWC)
+        mixer, hidden_TD = self.mixer, hidden_states.flatten(0, 1)
+        mixed_TC = self.convolution(mixer.in_proj_qkv(hidden_TD), batch)
         query, key, value = mixed_TC.split([mixer.key_dim, mixer.key_dim, mixer.value_dim], dim=-1)
         inputs = self.split(
             query.unflatten(-1, (mixer.num_k_heads, -1)),
@@ -41,9 +37,20 @@ class PackedDeltaNet:
             self.rate_H,
             mixer.dt_bias,
         )
-        output_THV = self.kernels.delta_rule(*inputs, batch.cache.recurrent[mixer.layer_idx], batch)
+        output_THV = self.recurrence(inputs, batch)
         gated = mixer.norm(output_THV.view(-1, mixer.head_v_dim), mixer.in_proj_z(hidden_TD).view(-1, mixer.head_v_dim))
-        return mixer.out_proj(gated.view(1, len(hidden_TD), -1))
+        return mixer.out_proj(gated.view(*hidden_states.shape[:2], -1))
+
+    def convolution(self, input_TC: Tensor, batch: Any) -> Tensor:
+        index, history_SWC = batch.index, batch.cache.conv[self.mixer.layer_idx]
+        mixed_TC, tails_NWC = self.convolve(
+            input_TC, history_SWC, self.taps_WC, index["slots"], index["taps"], index["tails"]
+        )
+        history_SWC.index_copy_(0, index["slots"], tails_NWC)
+        return mixed_TC
+
+    def recurrence(self, inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor], batch: Any) -> Tensor:
+        return self.kernels.delta_rule(*inputs, batch.cache.recurrent[self.mixer.layer_idx], batch)
 
 
 def _convolve(

@@ -1,0 +1,124 @@
+"""Margins of many pairs under many conditions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from agents.errors import UserError
+from harness.concurrency import Progress, run_to_completion, silent
+from harness.engine import scan_sequences
+from harness.engine.engine import Engine
+from harness.engine.loading import blocks_of, check_supported
+from harness.engine.options import EngineOptions
+from harness.engine.scan_trees import TreeScan
+from harness.engine.token_pairs import Condition, TokenPair
+
+SHORT = 512
+"""Pairs of up to this many tokens, with no context, need no cache."""
+
+
+@dataclass(frozen=True)
+class Scan:
+    margins_CP: np.ndarray
+    """By condition and pair."""
+    applied_C: np.ndarray
+    """The size of the changes left after rounding to the model's dtype, as a share of those intended."""
+
+
+@dataclass(frozen=True)
+class Residuals:
+    values_LRD: np.ndarray
+    """By layer asked for and row. Texts that start alike share rows."""
+    rows: list[tuple[np.ndarray, np.ndarray]]
+    """For each pair, the row of each token of its good and of its bad text."""
+
+
+class Scanner:
+    """Runs short pairs as prefix trees and long ones as engine sequences. The results differ by rounding only."""
+
+    def __init__(self, model: Any, options: EngineOptions | None = None) -> None:
+        check_supported(model.config)
+        self.model, self.options = model, options or EngineOptions()
+        self.block_count, self.width = len(blocks_of(model)), model.config.hidden_size
+
+    def margins(
+        self,
+        pairs: Sequence[TokenPair],
+        conditions: Sequence[Condition] = ((),),
+        progress: Progress = silent,
+    ) -> Scan:
+        short, long = self.check(pairs, [each.layer for condition in conditions for each in condition])
+        margins_CP, norms_C2 = np.zeros((len(conditions), len(pairs))), torch.zeros(len(conditions), 2)
+        done = 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            progress(done, margins_CP.size)
+
+        if short and conditions:
+            margins_CP[:, short], norms = self._trees.margins([pairs[n] for n in short], conditions, advance)
+            norms_C2 += norms
+        if long:
+            work = scan_sequences.margins(self._engine, [pairs[n] for n in long], conditions, advance)
+            margins_CP[:, long], norms = run_to_completion(work, 1)
+            norms_C2 += norms
+        intended_C, made_C = norms_C2.unbind(1)
+        return Scan(margins_CP, torch.where(intended_C > 0, made_C / intended_C, 1).numpy())
+
+    def residuals(self, pairs: Sequence[TokenPair], layers: Sequence[int]) -> Residuals:
+        """The unchanged model's residuals at every token of every text, in float32."""
+        short, long = self.check(pairs, layers)
+        most = sum(len(pair.good) + len(pair.bad) for pair in pairs) - sum(pairs[n].shared for n in short)
+        if (size := 4 * len(layers) * most * self.width) > psutil.virtual_memory().available:
+            raise UserError(
+                f"the residuals of {len(pairs):,} pairs take {size / 1e9:.3g} GB; use fewer pairs or layers"
+            )
+        values_LRD, filled = np.empty((len(layers), most, self.width), np.float32), 0
+        rows: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+
+        def keep(part_LRD: torch.Tensor) -> np.ndarray:
+            nonlocal filled
+            start, filled = filled, filled + part_LRD.shape[1]
+            values_LRD[:, start:filled] = part_LRD.float().numpy()
+            return np.arange(start, filled)
+
+        for chunk, part, paths in self._trees.residuals([pairs[n] for n in short], layers) if short else ():
+            kept = keep(part)
+            rows |= {n: (kept[paths[pairs[n].good]], kept[paths[pairs[n].bad]]) for n in (short[at] for at in chunk)}
+        if long:
+            parts = run_to_completion(scan_sequences.residuals(self._engine, [pairs[n] for n in long], layers), 1)
+            for at, number in enumerate(long):
+                kept, count = keep(parts.pop(at)), len(pairs[number].good)
+                rows[number] = (kept[:count], kept[count:])
+        return Residuals(values_LRD[:, :filled], [rows[number] for number in range(len(pairs))])
+
+    def check(self, pairs: Sequence[TokenPair], layers: Sequence[int] = ()) -> tuple[list[int], list[int]]:
+        """Check a request, and give the numbers of its short pairs and of its long ones."""
+        config = self.model.config
+        if wrong := [layer for layer in layers if not 0 <= layer < self.block_count]:
+            raise UserError(f"no layer {wrong[0]}: the model has layers 0 to {self.block_count - 1}")
+        short: list[int] = []
+        long: list[int] = []
+        for number, pair in enumerate(pairs):
+            if not pair.good or not pair.bad or pair.length < 2:
+                raise UserError(f"pair {number + 1} has nothing to score: a text's first token is given, not predicted")
+            if (length := len(pair.context) + pair.length) > (limit := config.max_position_embeddings):
+                raise UserError(f"pair {number + 1} has {length:,} tokens, more than the model's context of {limit:,}")
+            if not 0 <= min(pair.good + pair.bad) <= max(pair.good + pair.bad) < config.vocab_size:
+                raise UserError(f"pair {number + 1} has a token outside the model's vocabulary of {config.vocab_size}")
+            (long if pair.context or pair.length > SHORT else short).append(number)
+        return short, long
+
+    @cached_property
+    def _trees(self) -> TreeScan:
+        return TreeScan(self.model, self.options.step_tokens)
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return Engine(self.model, range(self.block_count), self.options)

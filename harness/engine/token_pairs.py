@@ -1,0 +1,31 @@
+"""What a scan takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.engine.interventions import Intervention
+
+Condition = Sequence[Intervention]
+"""Interventions that act together, in this order. An empty one is the unchanged model."""
+
+
+@dataclass(frozen=True)
+class TokenPair:
+    """Two texts whose margin is log p(good) - log p(bad), each summed over its tokens after the first.
+
+    Both continue `context`, which is never changed, scored or captured: token indices count from its end.
+    """
+
+    good: tuple[int, ...]
+    bad: tuple[int, ...]
+    context: tuple[int, ...] = ()
+
+    @property
+    def length(self) -> int:
+        return max(len(self.good), len(self.bad))
+
+    @property
+    def shared(self) -> int:
+        """How many tokens the two texts start with alike. Their log-probabilities cancel."""
+        differing = (at for at, (good, bad) in enumerate(zip(self.good, self.bad, strict=False)) if good != bad)
+        return next(differing, min(len(self.good), len(self.bad)))
