@@ -1,0 +1,1 @@
+"""Minimal pairs on a model, and the experiments that test a registered claim."""

@@ -1,0 +1,103 @@
+"""`rollprobe claim test`: one attempt at a registered claim, from the gate to the card."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from agents.errors import InfrastructureError
+from harness.claims.banks import ClaimFile
+from harness.claims.decisions import check_tokenizer
+from harness.claims.experiments import Experiments
+from harness.claims.registry import store
+from harness.claims.results import ClaimResult, Provenance
+from harness.claims.scoring import PairModel
+from harness.claims.settings import ClaimSettings, PairsSettings
+from harness.concurrency import Progress, on_interrupt, silent
+from harness.engine.loading import fingerprint
+from harness.model import tokenizer_hash
+from probing.claims import gate
+from probing.claims.criteria import check, judge, survived
+from probing.claims.ledger import Finished, Ledger, Started, Subject
+
+
+def attempt_claim(
+    path: str | Path, ledger: str | Path, settings: ClaimSettings | None = None, progress: Progress = silent
+) -> ClaimResult:
+    """Run a claim's experiments and judge them. The attempt is in the ledger before anything is measured."""
+    file, book = ClaimFile.read(path), Ledger(ledger)
+    claim, registration = file.claim, gate.check_registered(book, file.claim, file.hash)
+    chosen = _model_settings(file, settings or ClaimSettings())
+    model = PairModel.load(chosen)
+    for run in filter(None, (claim.bank.run, claim.estimation.run)):
+        check_tokenizer(file.folder / run, model.codec)
+    experiments, environment = Experiments(file, model, progress), _environment(model)
+    subject = Subject(model=chosen.model, weights=environment["weights"], dtype=chosen.dtype)
+
+    line = gate.admit(book, claim, subject, [key for pair in file.bank for key in pair.keys])
+    try:
+        with on_interrupt():
+            evidence = experiments.run()
+            checks = judge(claim, evidence)
+    except BaseException as error:
+        stopped = isinstance(error, KeyboardInterrupt)
+        book.append(Finished(started=line, outcome="interrupted" if stopped else "error", detail=str(error)[:300]))
+        if isinstance(error, torch.OutOfMemoryError):
+            raise InfrastructureError("out of memory; lower --step-tokens, or use --dtype bfloat16") from error
+        raise
+
+    with book.locked() as events:
+        layers = claim.claimed_layers(evidence.block_count)
+        if claim.builds_on:
+            lack = gate.lacking_support(events, claim, subject, layers)
+            checks.append(check("level", f"{claim.builds_on} {lack or 'agrees at level 2'}", lack is None, ">=", 1))
+        failed = dict.fromkeys(each.criterion for each in checks if not each.passed)
+        cards = [name for event in events if isinstance(event, Finished) for name in event.files]
+        atlas = f"atlas/{claim.name}/"
+        result = ClaimResult(
+            passed=not failed,
+            level=None if failed else claim.level,
+            card=None if failed else f"{atlas}v{1 + sum(name.startswith(atlas) for name in cards)}.json",
+            claim=claim,
+            checks=checks,
+            evidence=evidence,
+            provenance=Provenance(
+                claim_hash=registration.hash,
+                registered=registration.time,
+                ledger_line=line,
+                earlier_attempts=sum(isinstance(event, Started) for event in events[: line - 1]),
+                model=chosen.model,
+                revision=model.revision,
+                environment=environment,
+            ),
+        )
+        files = store(book, f"results/{line:04}-{claim.name}.json", result)
+        book.append(
+            Finished(
+                started=line,
+                outcome="failed" if failed else "passed",
+                detail=result.card or ", ".join(failed),
+                survived=survived(checks),
+                layers=layers,
+                files=files | (store(book, result.card, result) if result.card else {}),
+            )
+        )
+    return result
+
+
+def _model_settings(file: ClaimFile, settings: ClaimSettings) -> PairsSettings:
+    """The claim's own model and precision, unless the settings name others."""
+    claim, beside = file.claim, file.folder / file.claim.model
+    own = {"model": str(beside.resolve()) if beside.is_dir() else claim.model, "revision": claim.revision}
+    stated = ({} if settings.model else own) | {"dtype": claim.dtype}
+    return PairsSettings(**stated | settings.model_dump(exclude_none=True))
+
+
+def _environment(model: PairModel) -> dict[str, str]:
+    weights = model.scanner.model
+    return {
+        "weights": fingerprint(weights),
+        "dtype": str(weights.dtype).removeprefix("torch."),
+        "device": torch.cuda.get_device_name(weights.device) if weights.device.type == "cuda" else "cpu",
+        "tokenizer": tokenizer_hash(model.codec),
+    } | {library: version(library) for library in ("rollprobe", "torch", "transformers", "numpy")}

@@ -1,0 +1,23 @@
+"""The settings of `pairs` and `claim test`."""
+
+from pydantic import Field, NonNegativeInt
+
+from harness.engine.options import EngineOptions
+from harness.settings import LoadSettings
+from probing.claims.spec import Dtype
+
+
+class ScanSettings(EngineOptions, LoadSettings):
+    revision: str | None = Field(None, description="The hub branch, tag or commit.")
+
+
+class PairsSettings(ScanSettings):
+    model: str = Field(min_length=1, description="A hub name or a folder. Required.")
+    dtype: Dtype = Field("float32", description="Half precision can move a pair's margin by 0.1.")
+    limit: int | None = Field(None, ge=1, description="Use the first N pairs.")
+    skip_layers: tuple[NonNegativeInt, ...] = Field((), description="Blocks to skip, counted from 0.")
+
+
+class ClaimSettings(ScanSettings):
+    model: str | None = Field(None, min_length=1, description="Test on this model, and not the claim's own.")
+    dtype: Dtype | None = Field(None, description="Test at this precision, and not the claim's own.")

@@ -1,0 +1,82 @@
+"""The ledger as people read it: one row an attempt, and the survival rate."""
+
+from pathlib import Path
+
+from probing.claims.ledger import Finished, Imported, Ledger, Refused, Registered, Started
+from probing.errors import Refusal
+from probing.settings import Record
+
+
+class Attempt(Record):
+    time: str
+    name: str
+    outcome: str
+    """passed, failed, refused, error, interrupted, a probe's verdict, or unfinished: running, or killed."""
+    model: str | None = None
+    dtype: str | None = None
+    level_sought: int | None = None
+    level: int | None = None
+    survived: bool | None = None
+    detail: str = ""
+    files: tuple[str, ...] = ()
+
+
+class History(Record):
+    format_version: int = 1
+    attempts: tuple[Attempt, ...]
+    untested: tuple[str, ...]
+    correlational: int
+    """Attempts that put a probe's finding to a causal test."""
+    survived: int
+    survival_rate: float | None
+
+    def __str__(self) -> str:
+        rows = [("#", "claim", "model", "outcome", "level", "")]
+        for number, each in enumerate(self.attempts, 1):
+            level = (
+                "" if each.level_sought is None else f"{'-' if each.level is None else each.level}/{each.level_sought}"
+            )
+            model = " ".join(filter(None, (each.model, each.dtype)))
+            rows.append((str(number), each.name, model, each.outcome, level, each.detail))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if self.untested:
+            lines.append(f"Registered and not tested: {', '.join(self.untested)}")
+        rate = "" if self.survival_rate is None else f" ({self.survival_rate:.0%})"
+        return "\n".join([*lines, f"Correlational claims that survived: {self.survived} of {self.correlational}{rate}"])
+
+
+def read_history(folder: str | Path) -> History:
+    """Every attempt in a ledger, after checking it and the results and cards that it names for damage."""
+    ledger = Ledger(folder)
+    if not ledger.exists:
+        raise Refusal(f"there is no ledger in {folder}; `rollprobe claim register` starts one")
+    events = ledger.events()
+    sought = {event.name: event.claim["level"] for event in events if isinstance(event, Registered)}
+    attempts: dict[int, Attempt] = {}
+    for line, event in enumerate(events, 1):
+        if isinstance(event, Refused):
+            attempts[line] = Attempt(time=event.time, name=event.name, outcome="refused", detail=event.reason)
+        elif isinstance(event, Started):
+            known = event.subject.model_dump(exclude={"weights"}) | {"level_sought": sought[event.name]}
+            attempts[line] = Attempt(time=event.time, name=event.name, outcome="unfinished", **known)
+        elif isinstance(event, Finished):
+            ledger.check_files(event.files)
+            begun = attempts[event.started]
+            level = begun.level_sought if event.outcome == "passed" else None
+            ending = event.model_dump(include={"outcome", "detail", "survived"})
+            attempts[event.started] = begun.model_copy(update=ending | {"level": level, "files": tuple(event.files)})
+        elif isinstance(event, Imported):
+            ledger.check_files(event.files)
+            known = event.model_dump(include={"time", "name", "model", "survived"})
+            detail = "a probe's causal checks, not registered"
+            attempts[line] = Attempt(outcome=event.verdict, detail=detail, files=tuple(event.files), **known)
+    tested = {event.name for event in events if isinstance(event, Started)}
+    verdicts = [attempt.survived for attempt in attempts.values() if attempt.survived is not None]
+    return History(
+        attempts=tuple(attempts.values()),
+        untested=tuple(name for name in sought if name not in tested),
+        correlational=len(verdicts),
+        survived=sum(verdicts),
+        survival_rate=sum(verdicts) / len(verdicts) if verdicts else None,
+    )
