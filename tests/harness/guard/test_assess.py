@@ -88,10 +88,11 @@ def test_other_weights_are_refused_and_the_command_in_the_refusal_mends_that(
     assert mended.gate.deciding.card.instances == Probe.load(probe).card.instances
 
 
-def test_the_same_weights_computed_differently_are_refused(trained, model_folder, monkeypatch):
-    monkeypatch.setattr("transformers.activations.SiLUActivation.forward", lambda _, x: x.relu())
+def test_the_same_weights_computed_differently_are_refused(trained, model_folder, tmp_path):
+    config = shutil.copytree(model_folder, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.01}))
     with pytest.raises(Drifted, match="here: its canaries have cosine"):
-        AgentProbeGuard.load(trained / "probe", AssessSettings(model=model_folder, device="cpu"))
+        AgentProbeGuard.load(trained / "probe", AssessSettings(model=str(config.parent), device="cpu"))
 
 
 def test_canaries_come_from_exports_and_merged_runs_and_are_never_skipped(guard, trained, tmp_path, cli):
