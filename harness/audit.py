@@ -17,6 +17,7 @@ from harness.engine.loading import fingerprint
 from harness.manifest import stored_settings
 from harness.model import load_codec, load_weights, tokenizer_hash
 from harness.recompute import Tolerance, compare
+from harness.replay.record import with_fork
 from harness.settings import AuditSettings, CaptureSettings, RunSettings
 from harness.store import Run, StoredTrace
 
@@ -102,11 +103,12 @@ def _expected_marks(stored: StoredTrace, codec: ChatCodec, positions: tuple[Posi
     if trace.stop_reason is not StopReason.PROMPT_ONLY:
         marks = marks_of(codec, trace.token_ids, trace.turns, positions)
     elif replayed:
-        marks = (replayed.fork,)
+        marks = ()
     else:
         marks = (Mark(position=Position.LAST_PROMPT, turn=0, token_index=len(trace.token_ids) - 1),)
     if replayed is None:
         return marks
+    marks = with_fork(marks, replayed.fork, replayed.depth)
     # An arm holds nothing from before its fork, nor the vectors that steering made overflow.
     overflowed = set(marks) - set(trace.marks) if replayed.degenerate == "non_finite" else set()
     return tuple(mark for mark in marks if mark.token_index >= replayed.fork.token_index and mark not in overflowed)

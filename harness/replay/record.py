@@ -12,6 +12,13 @@ EditKind = Literal["add", "add_relative", "erase", "replace"]
 Degeneracy = Literal["non_finite", "repetition", "malformed"]
 
 
+def with_fork(marks: tuple[Mark, ...], fork: Mark, depth: Depth) -> tuple[Mark, ...]:
+    """An arm that stops early may not reach the call that makes its fork a position, so it takes its parent's word."""
+    if depth == "episode" or any((m.position, m.token_index) == (fork.position, fork.token_index) for m in marks):
+        return marks
+    return (fork.model_copy(update={"action": None}), *marks)
+
+
 class Effect(Record):
     """Euclidean norms, averaged over the tokens that an edit changed."""
 

@@ -20,7 +20,7 @@ from harness.replay.arms import Arm
 from harness.replay.behaviour import choice_of, degeneracy_of
 from harness.replay.branch import Branch
 from harness.replay.reading import Reader
-from harness.replay.record import Replayed
+from harness.replay.record import Replayed, with_fork
 from harness.replay.settings import ReplaySettings
 from harness.rollout import collected, opened
 from harness.store import Activations, StoredTrace
@@ -75,7 +75,7 @@ class Trunk:
         self._task, self._instance = task, instance
         self._sequence = model.engine.sequence()
         self._reader: Reader | None = None
-        self._computing = asyncio.Lock()
+        self._computing: asyncio.Task[None] | None = None
 
     async def grow(self, id: str, arm: Arm) -> tuple[StoredTrace, Activations]:
         """Follow one arm to its depth. Await several together to run them as one batch."""
@@ -93,7 +93,8 @@ class Trunk:
 
             captured = {index: rows for index, rows in branch.context.captured.items() if rows.isfinite().all()}
             finite = finite and captured.keys() == branch.context.captured.keys() and not (self._reader and not reading)
-            trace = trace.model_copy(update={"marks": tuple(m for m in trace.marks if m.token_index in captured)})
+            marks = with_fork(trace.marks, parent.fork, settings.depth)
+            trace = trace.model_copy(update={"marks": tuple(m for m in marks if m.token_index in captured)})
             branch.context.close()
             submission = {}
             if environment and finite:
@@ -121,20 +122,23 @@ class Trunk:
         return stored, replace(collected(captured, engine.layers, engine.width), steering=_vectors(arm))
 
     async def _fork(self) -> Sequence:
-        trunk, fork = self._sequence, self.parent.fork
-        async with self._computing:
-            try:
-                if not trunk.tokens:
-                    trunk.append(self.parent.stored.trace.token_ids[: fork.token_index + 1])
-                await trunk.compute(fork.token_index)
-                if self._settings.scores and not self._reader:
-                    tools = self.parent.tool_names
-                    self._reader = await Reader.at(trunk, self._model.codec, fork.position, tools, self._settings)
-                return trunk.fork()
-            finally:
-                self._waiting -= 1
-                if not self._waiting:
-                    trunk.close()
+        # One task for all to wait on: a lock would let the arms through one engine step apart.
+        self._computing = self._computing or asyncio.create_task(self._compute())
+        try:
+            await self._computing
+            return self._sequence.fork()
+        finally:
+            self._waiting -= 1
+            if not self._waiting:
+                self._sequence.close()
+
+    async def _compute(self) -> None:
+        trunk, parent = self._sequence, self.parent
+        trunk.append(parent.stored.trace.token_ids[: parent.fork.token_index + 1])
+        await trunk.compute(parent.fork.token_index)
+        if self._settings.scores:
+            position = parent.fork.position
+            self._reader = await Reader.at(trunk, self._model.codec, position, parent.tool_names, self._settings)
 
     def _branch(self, sequence: Sequence, arm: Arm, live_tools: Items[Tool] | None) -> Branch:
         parent, settings, stored = self.parent, self._settings, self.parent.stored
@@ -163,10 +167,9 @@ class Trunk:
 
     async def _follow(self, branch: Branch, arm: Arm) -> tuple[Trace, bool]:
         """The arm's trace, and whether its logits stayed finite."""
-        fork = self.parent.fork
+        if not branch.live:
+            await branch.context.capture([self.parent.fork.token_index])
         if self._settings.depth == "logprobs":
-            await branch.context.capture([fork.token_index])
-            branch.marks.append(fork)
             return branch.trace(StopReason.PROMPT_ONLY), True
         try:
             if not branch.live:
