@@ -1,5 +1,6 @@
 """What a guard costs: live in rollouts, and in `assess` on a conversation that has grown by one turn."""
 
+import gc
 import statistics
 from functools import partial
 from pathlib import Path
@@ -50,6 +51,7 @@ def guard(
         report["live"] = _live(folder, settings, loaded, probe, rounds)
         tools = next(Run(folder / "train").traces()).tools
         del loaded
+        gc.collect()  # The second engine needs the first one's memory.
         assessing = AgentProbeGuard.load(folder / "probe", AssessSettings(model=model, dtype=dtype))
         report["drift"] = assessing.check()[probe.card.label].model_dump()
         report["assess"] = _assess(assessing, tools, context, rounds)

@@ -8,13 +8,15 @@ import torch
 
 from agents.codec import call_message
 from agents.errors import UserError
-from harness import CaptureSettings, Run, capture_prompts, export_run
+from harness import CaptureSettings, Run, capture_prompts, export_run, load_dataset, run_task
 from harness.engine import load_model
+from harness.guard.canaries import anchored
 from harness.guard.environment import Drifted
 from harness.guard.guard import AgentProbeGuard
 from harness.guard.sources import history_of, open_gate
 from harness.settings import AssessSettings
 from probing import Probe
+from probing.gate import Gate
 from tests.plain import plain_pass
 
 SITE = ("--label", "size", "--threshold", 10, "--layers", 1, "--positions", "pre_tool", "--k", 20, "--permutations", 19)
@@ -136,6 +138,15 @@ def test_two_probes_keep_their_own_layouts_and_labels(trained, model_folder, tmp
         guard.refit(["a"], [True])
     guard.save(tmp_path / "guard")
     assert open_gate(tmp_path / "guard").fingerprint() == guard.gate.fingerprint()
+
+
+def test_a_runs_worked_examples_are_not_taken_for_turns(guard, settings, tmp_path):
+    run_task("hotpotqa", tmp_path, settings(data="synthetic", limit=1))
+    run = Run(tmp_path)
+    probe, [stored] = anchored(guard.gate.deciding, load_dataset(tmp_path), tmp_path), run.traces()
+    assert probe.card.origin.examples
+    found = AgentProbeGuard(Gate.of([probe]), guard.model, AssessSettings(model="m")).assess(chat(stored), stored.tools)
+    assert found.score == pytest.approx(offline(probe, run, stored), rel=1e-3)
 
 
 def test_a_hub_repository_is_read_like_a_folder(trained, monkeypatch):

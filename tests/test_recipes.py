@@ -1,0 +1,21 @@
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from harness.causal.settings import CausalSettings
+from harness.records import validated
+from harness.settings import MemoryStudySettings, RunSettings
+from probing import ProbeSettings
+from tasks.swebench_pro.settings import SWEBenchSettings
+
+RECORDS = {"agent": RunSettings, "memory": MemoryStudySettings, "probe": ProbeSettings, "causal": CausalSettings}
+FILES = sorted((Path(__file__).parents[1] / "scripts" / "recipes" / "paper1").glob("*/*.toml"))
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_recipes_settings_are_those_of_its_command(path):
+    values = tomllib.loads(path.read_text()) | ({"probe": "folder"} if path.stem == "causal" else {})
+    assert validated(RECORDS[path.stem], values, str(path)).model_fields_set == values.keys()
+    if "task" in values:
+        assert validated(SWEBenchSettings, values["task"], str(path)).sample == 54
