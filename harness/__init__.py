@@ -8,6 +8,17 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
+    "AgentProbeGuard": "guard.guard",
+    "assess_prompts": "guard.commands",
+    "refit_guard": "guard.commands",
+    "tune_guard": "guard.tuning",
+    "Drifted": "guard.environment",
+    "Escalation": "guard.live",
+    "run_memory_study": "memory.study",
+    "AssessSettings": "settings",
+    "GuardSettings": "settings",
+    "WeightSettings": "settings",
+    "MemoryStudySettings": "settings",
     "AuditSettings": "settings",
     "CaptureSettings": "settings",
     "Run": "store",
