@@ -10,10 +10,12 @@ from typing import Self
 
 from agents.errors import UserError
 from harness.records import validated
-from probing.claims.estimates import FEWEST_GROUPS
 from probing.claims.ledger import sha256
 from probing.claims.spec import Bank, Claim
 from tasks.pairs import GENERATORS, Pair, held_out, neutral_text, read_pairs
+
+FEWEST_GROUPS = 8
+"""Two for each half of each estimation set, and for each fold of the probe map."""
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,42 @@
-"""What enters a ledger without a model: registrations, and files."""
+"""What enters a ledger without a model: registrations, and the verdicts of `causal`."""
 
 import json
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from harness.causal.result import CausalResult
 from harness.claims.banks import ClaimFile
 from harness.store import write_json
 from probing.claims import gate
-from probing.claims.ledger import Ledger, Registered, sha256
+from probing.claims.ledger import Imported, Ledger, Registered, sha256
 
 
 def register_claim(path: str | Path, ledger: str | Path) -> Registered:
     """Freeze a claim file and the contents of its banks."""
     file = ClaimFile.read(path)
     return gate.register(Ledger(ledger), file.claim, file.hash)
+
+
+def record_verdict(path: str | Path, ledger: str | Path) -> Imported:
+    """Copy a result of `causal` into the ledger. Recording the same one again changes nothing."""
+    result, book = CausalResult.load(path), Ledger(ledger)
+    # Only a probe that found a signal made a correlational claim, and only a firm verdict tests it.
+    tested = result.probe is not None and result.probe.verdict == "signal" and result.verdict != "inconclusive"
+    name = f"results/causal-{sha256(result.model_dump_json().encode())[:16]}.json"
+    with book.locked() as events:
+        for event in events:
+            if isinstance(event, Imported) and name in event.files:
+                return event
+        event = Imported(
+            name=result.label or "direction",
+            model=result.model,
+            verdict=result.verdict,
+            survived=result.verdict == "lever" if tested else None,
+            files=store(book, name, result),
+        )
+        book.append(event)
+    return event
 
 
 def store(ledger: Ledger, name: str, record: BaseModel) -> dict[str, str]:

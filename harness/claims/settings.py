@@ -1,10 +1,13 @@
 """The settings of `pairs` and `claim test`."""
 
+from typing import Literal
+
 from pydantic import Field, NonNegativeInt
 
 from harness.engine.options import EngineOptions
 from harness.settings import LoadSettings
-from probing.claims.spec import Dtype
+
+Dtype = Literal["float32", "bfloat16", "float16"]
 
 
 class ScanSettings(EngineOptions, LoadSettings):

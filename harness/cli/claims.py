@@ -62,6 +62,23 @@ def attempt(
         raise typer.Exit(1)
 
 
+@claim.command()
+@reporting_errors
+def record(
+    result: Annotated[Path, typer.Argument(metavar="RESULT", help="The folder that `rollprobe causal` wrote.")],
+    ledger: LedgerOption = LEDGER,
+    as_json: JsonFlag = False,
+) -> None:
+    """Enter a probe's causal verdict in the ledger."""
+    from harness.claims.registry import record_verdict
+
+    recorded = record_verdict(result, ledger)
+    if as_json:
+        print_json(recorded)
+    else:
+        print(f"The verdict {recorded.verdict} is in {ledger} since {recorded.time}")
+
+
 @claim.command("ledger")
 @reporting_errors
 def history(ledger: LedgerOption = LEDGER, as_json: JsonFlag = False) -> None:

@@ -39,12 +39,16 @@ class Residuals:
 
 
 class Scanner:
-    """Runs short pairs as prefix trees and long ones as engine sequences. The results differ by rounding only."""
+    """Runs short pairs as prefix trees, and long ones as engine sequences. The results differ by rounding only.
+
+    A model that is spread over several GPUs runs all pairs as sequences.
+    """
 
     def __init__(self, model: Any, options: EngineOptions | None = None) -> None:
         check_supported(model.config)
         self.model, self.options = model, options or EngineOptions()
         self.block_count, self.width = len(blocks_of(model)), model.config.hidden_size
+        self._spread = len({weight.device for weight in model.parameters()}) > 1
 
     def margins(
         self,
@@ -112,7 +116,7 @@ class Scanner:
                 raise UserError(f"pair {number + 1} has {length:,} tokens, more than the model's context of {limit:,}")
             if not 0 <= min(pair.good + pair.bad) <= max(pair.good + pair.bad) < config.vocab_size:
                 raise UserError(f"pair {number + 1} has a token outside the model's vocabulary of {config.vocab_size}")
-            (long if pair.context or pair.length > SHORT else short).append(number)
+            (long if pair.context or pair.length > SHORT or self._spread else short).append(number)
         return short, long
 
     @cached_property

@@ -54,7 +54,8 @@ def judge(claim: spec.Claim, evidence: Evidence) -> list[Check]:
 def survived(checks: Sequence[Check]) -> bool | None:
     """Whether a probe's finding held up causally. None if none was tested, or the test could not have shown it."""
     tested = [each for each in checks if each.criterion in spec.CORRELATIONAL]
-    if not tested or not all(each.passed for each in checks if each.criterion in ("baseline", "applied")):
+    sound = all(each.passed for each in checks if each.criterion in ("baseline", "applied"))
+    if not tested or not sound or any(math.isnan(each.value + each.bound) for each in tested):
         return None
     return all(each.passed for each in tested)
 

@@ -15,7 +15,6 @@ from probing.metrics import auroc, members
 from probing.splits import stratified_folds
 
 FOLDS = 4
-FEWEST_GROUPS = 8
 
 
 @dataclass(frozen=True)

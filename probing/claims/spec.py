@@ -7,7 +7,6 @@ from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
 from probing.settings import Record
 
-Dtype = Literal["float32", "bfloat16", "float16"]
 Method = Literal["mean_difference", "leace"]
 Source = Annotated[str, Field(pattern=r"^[AB](-half[12]|-boot[1-9][0-9]{0,2})?$")]
 """One of the two estimation sets, a half of it, or a bootstrap of it."""
@@ -159,7 +158,7 @@ class Claim(Record):
     behaviour: Name
     model: str = Field(min_length=1)
     revision: str | None = None
-    dtype: Dtype = "float32"
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     depth: int | None = Field(None, ge=1)
     """Layer numbers are those of a model with this many blocks, and move to the same relative depth of any other."""
     level: Literal[0, 1, 2, 3]
