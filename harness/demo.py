@@ -55,11 +55,12 @@ def run_demo(out: str | Path, settings: RunSettings = SETTINGS, progress: Progre
             report = analyse(load_dataset(out), ProbeSettings(label=LABEL))
         except Refusal as refusal:
             reason = str(refusal)
-    replay = _steer(Path(out), report, progress) if audit.sound else None
+    replay = steer_briefly(Path(out), report, progress) if audit.sound else None
     return Demo(run=summary, audit=audit, probe=report, no_probe_because=reason, replay=replay)
 
 
-def _steer(out: Path, report: Report | None, progress: Progress) -> ReplaySummary:
+def steer_briefly(out: Path, report: Report | None, progress: Progress = silent) -> ReplaySummary:
+    """Replay a few traces of the run `out` along the probe of `report`, or along a random direction."""
     layers = Run(out).manifest.layers
     direction: dict[str, object] = {
         "kind": "random_dense",

@@ -184,7 +184,9 @@ class _Sweep:
                 price = "is too large to show a lever" if abs(dose.alpha) > MODERATE else "breaks the output"
                 reason = f"No mild dose is a lever. The effect needs one that {price}: {self.describe(dose, name)}."
                 return Judgement(verdict="amplitude_bound", reason=reason, alpha=dose.alpha)
-        if all(map(self.is_quiet, self.moderate)):
+        # Where random steps of a moderate size do change decisions, size is not what the direction lacks.
+        stirred = any(rate > QUIET for dose in self.moderate for rate in dose.measures[self.decision].random)
+        if not stirred and all(map(self.is_quiet, self.moderate)):
             for dose in others:
                 if not self.is_quiet(dose):
                     reason = (

@@ -7,6 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
+from agents.trace import Position
 from harness.labels import trace_labels
 from harness.replay.record import DIRECTION, Reading, Replayed
 from harness.store import Run, StoredTrace
@@ -75,7 +76,7 @@ def _outcomes(run: Run, arm: Arm) -> dict[str, float]:
     stored, replayed = arm
     labels = run.labels(stored.id).merged if replayed.ended else {}
     labels = {name: value for name, value in labels.items() if name not in (*THINKING_LABELS, "degenerate")}
-    if stored.trace.turns and replayed.fork.token_index < stored.trace.turns[0].start:
+    if (replayed.fork.turn, replayed.fork.position) == (0, Position.LAST_PROMPT):
         # Also where the template forbids reasoning: whether steering can overrule that is the question.
         own = trace_labels(stored.trace, can_think=True)
         labels |= {name: own.get(name) for name in THINKING_LABELS}

@@ -22,6 +22,8 @@ class ReplaySummary(Record):
     unit: str
     steer: str
     depth: str
+    scripted: bool
+    """Whether the replies were forced, so that steering could not change them."""
     parents: int
     skipped: int
     """Traces that lack the position."""
@@ -44,6 +46,8 @@ class ReplaySummary(Record):
             f"{self.run}: {self.traces} of {self.planned} arms of {self.parents} traces, to depth {self.depth}",
             f"Steered ({self.steer}) at layer {', '.join(map(str, self.layers))} {self.position}; alpha: {self.unit}.",
         ]
+        if self.scripted and self.depth != "logprobs":
+            lines.append("The replies are scripted, so steering cannot change them. --take-over lets the model write.")
         if self.skipped:
             lines.append(f"{self.skipped} traces have no such position, and were left out.")
         if self.departures:
@@ -102,6 +106,7 @@ def summarize_replay(path: str | Path, parent_labels: Mapping[str, bool] | None 
         run=str(path),
         layers=settings["layer"],
         **{name: settings[name] for name in ("position", "unit", "steer", "depth", "skipped")},
+        scripted=run.manifest.settings.get("agent", "model") != "model" and not settings["take_over"],
         parents=len(unsteered),
         planned=len(run.manifest.plan),
         traces=len(run.ids()),

@@ -94,7 +94,8 @@ def test_steered_captures_equal_a_plain_hook(sampled, steering, tmp_path, steer)
 
 @pytest.mark.parametrize("position", ["last_prompt", "pre_tool"])
 def test_a_forced_pass_steers_the_same_positions(finished_run, steering, tmp_path, position):
-    replay_run(finished_run, tmp_path, steering(steer="every_turn", position=position))
+    summary = replay_run(finished_run, tmp_path, steering(steer="every_turn", position=position))
+    assert "steering cannot change them" in str(summary)
     run, arm = Run(tmp_path), arms(tmp_path)["direction", 3]
     parent = Run(finished_run).trace(arm.replay.parent_id).trace
     indices = [mark.token_index for mark in parent.marks if mark.position == position]
