@@ -1,4 +1,4 @@
-"""The two kinds of failure that are not bugs."""
+"""The kinds of failure that are not bugs."""
 
 
 class UserError(ValueError):
@@ -7,3 +7,7 @@ class UserError(ValueError):
 
 class InfrastructureError(RuntimeError):
     """A sandbox, grader or device failed. It says nothing about the agent, so it never becomes a label."""
+
+
+class Overflow(InfrastructureError):
+    """No logit was finite, so no token could be drawn. Under steering that is the intervention's doing."""

@@ -19,7 +19,7 @@ app = typer.Typer(
 )
 for command in (demo, run, capture, audit, label, grade, export, score, probe):
     app.command()(reporting_errors(command))
-for name in ("replay", "guard", "claims", "report"):
+for name in ("replay", "guard", "claims", "report", "imports", "cluster"):
     if find_spec(f"{__name__}.{name}"):
         app.add_typer(import_module(f"{__name__}.{name}").app)
 

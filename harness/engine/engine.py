@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import torch
 
-from agents.errors import InfrastructureError, UserError
+from agents.errors import InfrastructureError, Overflow, UserError
 from harness.engine.cache import Cache
 from harness.engine.executor import Executor, record_effects
 from harness.engine.interventions import Intervention
@@ -149,7 +149,7 @@ class Engine:
         self.stats["sampled_tokens"] += len(tokens)
         for (sequence, request), index, token in zip(drawing, indices, tokens, strict=True):
             if token == FAILED:
-                self._fail(sequence, InfrastructureError(f"token {index} cannot be drawn: no logit is finite"))
+                self._fail(sequence, Overflow(f"token {index} cannot be drawn: no logit is finite"))
                 continue
             sampling = request.sampling
             sequence.tokens.append(token)
