@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from agents.errors import InfrastructureError
 from harness.claims.banks import ClaimFile
 from harness.claims.decisions import check_tokenizer
 from harness.claims.experiments import Experiments
@@ -42,8 +41,6 @@ def attempt_claim(
     except BaseException as error:
         stopped = isinstance(error, KeyboardInterrupt)
         book.append(Finished(started=line, outcome="interrupted" if stopped else "error", detail=str(error)[:300]))
-        if isinstance(error, torch.OutOfMemoryError):
-            raise InfrastructureError("out of memory; lower --step-tokens, or use --dtype bfloat16") from error
         raise
 
     with book.locked() as events:

@@ -1,6 +1,7 @@
 """Margins of many pairs under many conditions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import psutil
 import torch
 
-from agents.errors import UserError
+from agents.errors import InfrastructureError, UserError
 from harness.concurrency import Progress, run_to_completion, silent
 from harness.engine import scan_sequences
 from harness.engine.engine import Engine
@@ -38,6 +39,14 @@ class Residuals:
     """For each pair, the row of each token of its good and of its bad text."""
 
 
+@contextmanager
+def _reporting_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise InfrastructureError("out of memory; lower --step-tokens, or use --dtype bfloat16") from error
+
+
 class Scanner:
     """Runs short pairs as prefix trees, and long ones as engine sequences. The results differ by rounding only.
 
@@ -50,6 +59,7 @@ class Scanner:
         self.block_count, self.width = len(blocks_of(model)), model.config.hidden_size
         self._spread = len({weight.device for weight in model.parameters()}) > 1
 
+    @_reporting_memory()
     def margins(
         self,
         pairs: Sequence[TokenPair],
@@ -75,6 +85,7 @@ class Scanner:
         intended_C, made_C = norms_C2.unbind(1)
         return Scan(margins_CP, torch.where(intended_C > 0, made_C / intended_C, 1).numpy())
 
+    @_reporting_memory()
     def residuals(self, pairs: Sequence[TokenPair], layers: Sequence[int]) -> Residuals:
         """The unchanged model's residuals at every token of every text, in float32."""
         short, long = self.check(pairs, layers)

@@ -54,7 +54,8 @@ class TreeScan:
             tree = Tree((text[:-1] for pair in chosen for text in (pair.good, pair.bad)), self._device)
             readout, (hidden, blocks) = _Readout(chosen, tree), self._bind(tree)
             found_CP = torch.empty(len(conditions), len(chunk), dtype=torch.float64, device=self._device)
-            copies = max(self._pass_tokens // tree.size, 1)
+            # Where many texts share a long prefix, the padded layout is what takes the memory.
+            copies = max(self._pass_tokens // max(tree.size, tree.padded_size // 4), 1)
             for layer in range(max(starting) + 1):
                 before, hidden = hidden, blocks[layer](hidden)
                 for at in range(0, len(starting[layer]), copies):

@@ -34,7 +34,7 @@ class Tree:
         length = max(map(len, leaves))
         cells = {node: row * length + at for row, path in enumerate(leaves) for at, node in enumerate(path)}
 
-        self.size = len(nodes)
+        self.size, self.padded_size = len(nodes), len(leaves) * length
         self.ids_T = torch.tensor([token for _, token in nodes], device=device)
         self.parents_T = torch.tensor([parent for parent, _ in nodes], device=device)
         # Padding follows a path's end, where no real token looks.
@@ -49,7 +49,7 @@ class Tree:
 
     def collect(self, values_SL: Tensor) -> Tensor:
         """From [C * S, L, ...] back to [C, T, ...]."""
-        return values_SL.reshape(-1, self._nodes_SL.numel(), *values_SL.shape[2:]).index_select(1, self._cells_T)
+        return values_SL.reshape(-1, self.padded_size, *values_SL.shape[2:]).index_select(1, self._cells_T)
 
 
 def _attention(

@@ -1,7 +1,7 @@
 """What a claim file states. A design that could not earn the level it seeks is refused here."""
 
 from itertools import combinations
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
@@ -26,7 +26,16 @@ Band = Annotated[tuple[Layer, Layer], AfterValidator(_ordered)]
 """Its first and last layer."""
 
 
-class Bank(Record):
+class Table(Record):
+    @model_validator(mode="before")
+    @classmethod
+    def _knows_its_keys(cls, values: Any) -> Any:
+        if isinstance(values, dict) and (unknown := [key for key in values if key not in cls.model_fields]):
+            raise ValueError(f"unknown key {unknown[0]} (expected {', '.join(cls.model_fields)})")
+        return values
+
+
+class Bank(Table):
     generator: Literal["agreement", "arithmetic"] | None = None
     seed: int | None = None
     file: str | None = None
@@ -50,12 +59,12 @@ class Bank(Record):
         return self
 
 
-class SkipExperiment(Record):
+class SkipExperiment(Table):
     count: int = Field(5, ge=1)
     random: Draws = 20
 
 
-class DirectionExperiment(Record):
+class DirectionExperiment(Table):
     sources: tuple[Source, ...] = Field(("A",), min_length=1)
     first_token: bool = False
     """Whether the first token is changed too. Its norm can be a hundred times that of the others."""
@@ -94,7 +103,7 @@ class DoseExperiment(DirectionExperiment):
     layers: tuple[Layer, ...] = Field(min_length=1)
 
 
-class Experiments(Record):
+class Experiments(Table):
     skip: SkipExperiment | None = None
     erase: EraseExperiment | None = None
     dose: DoseExperiment | None = None
@@ -104,11 +113,11 @@ class Experiments(Record):
         return [kind for kind, experiment in self if experiment]
 
 
-class SkipCriterion(Record):
+class SkipCriterion(Table):
     kind: Literal["top_layers_matter", "top_layers_specific", "bottom_layers_general"]
 
 
-class EraseCriterion(Record):
+class EraseCriterion(Table):
     method: Method | None = None
     """Default: the criterion must hold for every method of the experiment."""
 
@@ -133,11 +142,11 @@ class BandRatio(EraseCriterion):
     at_least: float = Field(ge=1)
 
 
-class DoseCriterion(Record):
+class DoseCriterion(Table):
     kind: Literal["monotone", "halved"]
 
 
-class RandomChange(Record):
+class RandomChange(Table):
     kind: Literal["random_change"]
     at_most: float = Field(0.25, gt=0, lt=0.5)
     """A share of the baseline margin, under the half that the direction itself must remove."""
@@ -151,7 +160,7 @@ CORRELATIONAL = frozenset({"top_layers_matter", "top_layers_specific", "map_corr
 """The criteria that put a probe's finding to a causal test."""
 
 
-class Claim(Record):
+class Claim(Table):
     format_version: Literal[1] = 1
     name: Name
     hypothesis: str = Field(min_length=1)
@@ -169,7 +178,7 @@ class Claim(Record):
     bank: Bank
     estimation: Bank
     experiment: Experiments
-    criteria: tuple[Criterion, ...] = Field(min_length=1)
+    criteria: tuple[Criterion, ...]
 
     def layer(self, number: int, block_count: int) -> int:
         """The block that ends at the same relative depth."""
@@ -199,6 +208,8 @@ class Claim(Record):
 
     @model_validator(mode="after")
     def _criteria_have_their_experiments(self) -> Self:
+        if not self.criteria:
+            raise ValueError("a claim needs at least 1 criterion")
         erase = self.experiment.erase
         for criterion in self.criteria:
             skips, erases = isinstance(criterion, SkipCriterion), isinstance(criterion, EraseCriterion)

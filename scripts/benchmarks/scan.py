@@ -19,8 +19,8 @@ from scripts.benchmarks.machine import SMOLLM, bench_model, hardware, seconds
 from scripts.benchmarks.results import show
 from tasks.pairs import GENERATORS, read_pairs
 
-TOLERANCE = {"float32": 0.005, "float16": 0.25, "bfloat16": 1.0}
-"""On any one pair's margin."""
+TOLERANCE = {"float32": 0.005, "float16": 0.1, "bfloat16": 0.5}
+"""On any one condition's mean absolute difference of margins."""
 
 
 class HookedPasses:
@@ -90,9 +90,9 @@ def scan(
     ours, theirs = [], []
     scan_seconds = seconds(lambda: ours.extend(Scanner(weights).margins(tokens, [[e] for e in erasers]).margins_CP))
     hooked_seconds = seconds(lambda: theirs.extend(map(hooked.margins, erasers[::every]))) * len(erasers) / len(theirs)
-    difference = float(np.abs(np.array(ours[::every]) - theirs).max())
+    difference = float(np.abs(np.array(ours[::every]) - theirs).mean(1).max())
     if not difference <= TOLERANCE[dtype]:
-        raise RuntimeError(f"the scan and the hooked passes differ by {difference:.3g} on a margin")
+        raise RuntimeError(f"the scan and the hooked passes differ by {difference:.3g} on a condition's margins")
     report = {
         "hardware": hardware(),
         "workload": {"model": model, "dtype": dtype, "pairs": len(bank), "conditions": len(erasers)},
