@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu, softplus
 
-from harness.engine.batch import Batch
 from harness.engine.kernels import Kernels
 
 
@@ -25,7 +24,7 @@ class PackedDeltaNet:
         self.convolve = kernels.fuse(_convolve)
         self.split = kernels.fuse(_split)
 
-    def __call__(self, hidden_states: Tensor, batch: Batch, **_: Any) -> Tensor:
+    def __call__(self, hidden_states: Tensor, batch: Any, **_: Any) -> Tensor:
         mixer, hidden_TD = self.mixer, hidden_states.flatten(0, 1)
         mixed_TC = self.convolution(mixer.in_proj_qkv(hidden_TD), batch)
         query, key, value = mixed_TC.split([mixer.key_dim, mixer.key_dim, mixer.value_dim], dim=-1)

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import os
 from itertools import chain
 from typing import Any
 
@@ -61,6 +62,9 @@ def load_model(
     if dtype is not None and dtype not in DTYPES:
         raise UserError(f"unknown dtype {dtype!r}; choose from {', '.join(DTYPES)}")
     place = _placement(device)
+    # oneDNN keeps code and buffers for 1,024 shapes by default, and ragged batches would fill that with 600 MB.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "192")
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(name, **source)

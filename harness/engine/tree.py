@@ -13,7 +13,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention, silu
 from transformers import AttentionInterface
 
 from harness.engine.delta_net import PackedDeltaNet
-from harness.engine.kernels.portable import CHUNK, _delta_chunk
+from harness.engine.kernels.portable import CHUNK, delta_chunk
 
 Tokens = tuple[int, ...]
 ATTENTION = "rollprobe_tree"
@@ -96,5 +96,5 @@ class TreeDeltaNet(PackedDeltaNet):
         for paths in zip(*(x.split(max(STATE_VALUES // shape.numel(), 1)) for x in spread), strict=True):
             state_SHKV = torch.zeros(len(paths[0]), *shape, device=paths[0].device)
             chunks = zip(*(x.float().split(CHUNK, dim=2) for x in paths), strict=True)
-            outputs.append(torch.cat([_delta_chunk(state_SHKV, *chunk) for chunk in chunks], dim=2))
+            outputs.append(torch.cat([delta_chunk(state_SHKV, *chunk) for chunk in chunks], dim=2))
         return batch.collect(torch.cat(outputs).transpose(1, 2).to(inputs[2].dtype)).flatten(0, 1)

@@ -40,7 +40,7 @@ class PortableKernels:
             state_NHKV = states.index_select(0, slots_N)
             for rows_NC in rows_NT.split(CHUNK, dim=1):
                 inputs = (tensor[rows_NC].transpose(1, 2).float() for tensor in (query, key, value, decay, beta))
-                output[rows_NC] = _delta_chunk(state_NHKV, *inputs).transpose(1, 2).to(output.dtype)
+                output[rows_NC] = delta_chunk(state_NHKV, *inputs).transpose(1, 2).to(output.dtype)
             states.index_copy_(0, slots_N, state_NHKV)
         return output
 
@@ -67,7 +67,7 @@ def _packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tenso
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
-def _delta_chunk(state_NHKV: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+def delta_chunk(state_NHKV: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
     """C tokens of N sequences, with inputs laid out [N, heads, C, ...]. The state is advanced in place.
 
     Each token does S <- a S + k w', where w = b (v - a S'k), and outputs S'q. A token's write w depends linearly
