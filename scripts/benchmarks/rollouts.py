@@ -49,6 +49,8 @@ def rollouts(
     gc.collect()
     torch.cuda.empty_cache()
 
+    # torch prefers cuDNN's attention, which plans anew for every length: that would slow the peers by a third or more.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     times = report["seconds_per_trace"]
     for peer in filter(None, peers.split(",")):
         if peer == "paper_loop":
