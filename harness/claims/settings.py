@@ -16,7 +16,7 @@ class ScanSettings(EngineOptions, LoadSettings):
 
 class PairsSettings(ScanSettings):
     model: str = Field(min_length=1, description="A hub name or a folder. Required.")
-    dtype: Dtype = Field("float32", description="Half precision can move a pair's margin by 0.1.")
+    dtype: Dtype = Field("float32", description="bfloat16 moves a pair's margin by about 0.1.")
     limit: int | None = Field(None, ge=1, description="Use the first N pairs.")
     skip_layers: tuple[NonNegativeInt, ...] = Field((), description="Blocks to skip, counted from 0.")
 
