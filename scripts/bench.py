@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Benchmarks. Each times rollprobe beside other ways to do the same work, in one process on one machine."""
+"""Benchmarks. Each times rollprobe beside other ways to do the same work, on one machine."""
 
 import sys
 from pathlib import Path
@@ -8,10 +8,15 @@ import typer
 
 sys.path[0] = str(Path(__file__).parents[1])
 
+from scripts.benchmarks.guard import guard
+from scripts.benchmarks.probes import probes
+from scripts.benchmarks.replay import replay
 from scripts.benchmarks.rollouts import decode, rollouts
+from scripts.benchmarks.sandbox import sandbox
+from scripts.benchmarks.scan import scan
 
 app = typer.Typer(help=__doc__, add_completion=False, pretty_exceptions_enable=False)
-for command in (rollouts, decode):
+for command in (rollouts, decode, replay, scan, probes, guard, sandbox):
     app.command()(command)
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-import typer
 
 from agents.codec import call_message
 from agents.conversation import Transcriber
@@ -154,7 +153,3 @@ def _plain_score(model: Any, probe: Probe, trace: Any) -> float | None:
     with blocks_of(model)[probe.site.layer].register_forward_hook(lambda _, __, out: rows.append(out[0, indices])):
         model.base_model(torch.tensor([trace.token_ids], device=model.device), use_cache=False)
     return probe.score(rows[0].float().cpu().numpy(), [mark.turn for mark in marks])
-
-
-if __name__ == "__main__":
-    typer.run(guard)

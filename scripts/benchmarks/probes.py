@@ -12,10 +12,11 @@ import numpy as np
 import psutil
 import typer
 
-from harness.cli.common import JsonFlag, print_json
+from harness.cli.common import JsonFlag
 from probing import ActivationDataset, ProbeSettings, Report, synthetic
 from probing.samples import LabelledRows
 from probing.sweep import Sweep
+from scripts.benchmarks.results import show
 
 
 def correlated(dataset: ActivationDataset) -> ActivationDataset:
@@ -110,11 +111,4 @@ def probes(
             correlated(synthetic.planted(0, 10 * samples, width, sites, auroc=0.99))
         ),
     }
-    if as_json:
-        print_json(results)
-    else:
-        print("\n".join(f"{name}: {result}" for name, result in results.items()))
-
-
-if __name__ == "__main__":
-    typer.run(probes)
+    show(results, as_json)

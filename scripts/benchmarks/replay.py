@@ -123,7 +123,3 @@ def _generate(model: LoadedModel, arm: StoredTrace, direction: np.ndarray, new_t
             eos_token_id=list(model.codec.stop_ids),
             pad_token_id=model.codec.end_id,
         )[0].tolist()
-
-
-if __name__ == "__main__":
-    typer.run(replay)

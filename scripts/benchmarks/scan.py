@@ -102,7 +102,3 @@ def scan(
         "largest_margin_difference": difference,
     }
     show(report, as_json)
-
-
-if __name__ == "__main__":
-    typer.run(scan)
