@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-sys.path[0] = str(Path(__file__).parents[1])
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from scripts.benchmarks.guard import guard
 from scripts.benchmarks.probes import probes
