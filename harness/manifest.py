@@ -11,6 +11,7 @@ from agents.trace import Record
 from harness.engine.options import EngineOptions
 from harness.records import as_json, validated
 from harness.settings import CaptureSettings, RunSettings
+from probing.changes import differences
 
 FORMAT_VERSION = 1
 DATA_KEYWORDS = ("synthetic", "hub")
@@ -73,7 +74,8 @@ def stored_settings(
 
     `here` has at least the device and whose code to trust, which are the reader's choice and never the folder's.
     """
-    values = manifest.settings | dict(here) | {"dtype": dtype or manifest.environment["dtype"]}
+    alone = {"workers": 1, "gpus_per_worker": 1, "shard": None}
+    values = manifest.settings | alone | dict(here) | {"dtype": dtype or manifest.environment["dtype"]}
     values |= {"model": model, "revision": None} if model else {"revision": manifest.revision}
     if manifest.task is None:
         return validated(CaptureSettings, values, "the run's settings")
@@ -100,14 +102,3 @@ def free_settings(settings: BaseModel, prefix: str = "") -> tuple[str, ...]:
         if name in speed
         or (isinstance(field.json_schema_extra, dict) and field.json_schema_extra.get("affects_results") is False)
     )
-
-
-def differences(was: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> list[str]:
-    found = []
-    for key in {**was, **now}:
-        old, new = was.get(key), now.get(key)
-        if isinstance(old, Mapping) and isinstance(new, Mapping):
-            found += differences(old, new, f"{prefix}{key}.")
-        elif old != new:
-            found.append(f"{prefix}{key} was {old!r:.200}, now {new!r:.200}")
-    return found

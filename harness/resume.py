@@ -1,13 +1,40 @@
 """Starting a run, or adding to one only what belongs with the traces it holds."""
 
-from typing import TYPE_CHECKING
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Self
 
 from agents.errors import UserError
-from harness.manifest import Manifest, Request, differences
+from agents.trace import Record
+from harness.manifest import Manifest, Request
 from harness.store import Run
+from probing.changes import differences
 
 if TYPE_CHECKING:
     from harness.model import LoadedModel
+
+
+class Facts(Record):
+    """What a run needs to know of a loaded model, which may be on another machine."""
+
+    layers: tuple[int, ...]
+    width: int
+    environment: dict[str, str]
+    revision: str | None
+    can_think: bool
+    max_context: int
+    rollprobe_version: str
+
+    @classmethod
+    def of(cls, model: "LoadedModel") -> Self:
+        return cls(
+            layers=tuple(model.engine.layers),
+            width=model.engine.width,
+            environment=model.environment,
+            revision=model.revision,
+            can_think=model.can_think,
+            max_context=model.engine.max_context,
+            rollprobe_version=version("rollprobe"),
+        )
 
 
 def unfinished(run: Run, request: Request) -> list[str]:
@@ -19,9 +46,10 @@ def unfinished(run: Run, request: Request) -> list[str]:
     return [id for id in request.plan if id not in stored]
 
 
-def begin(run: Run, request: Request, model: "LoadedModel", can_think: bool) -> None:
+def begin(run: Run, request: Request, model: "LoadedModel | Facts", can_think: bool) -> None:
     """Write the manifest, unless the run's traces come from another model or environment."""
-    found = {"layers": tuple(model.engine.layers), "width": model.engine.width, "environment": model.environment}
+    facts = model if isinstance(model, Facts) else Facts.of(model)
+    found = facts.model_dump(include={"layers", "width", "environment"})
     if _has_traces(run):
         _refuse(run, differences(run.manifest.model_dump(include=set(found)), found))
     run.write_manifest(

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 
+from probing.changes import differences
 from probing.errors import Refusal
 
 FORMAT_VERSION = 1
@@ -155,18 +156,6 @@ class ActivationDataset:
             return np.concatenate([part.read(share - start) for part, share, start in shares if len(share)])
 
         return cls(rows, read, first.width, first.environment)
-
-
-def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], prefix: str = "") -> list[str]:
-    """Where two environments disagree, one phrase for each key."""
-    found = []
-    for key in sorted(ours.keys() | theirs.keys()):
-        left, right = ours.get(key), theirs.get(key)
-        if isinstance(left, Mapping) and isinstance(right, Mapping):
-            found += differences(left, right, f"{prefix}{key}.")
-        elif left != right:
-            found.append(f"{prefix}{key} is {left!r} in one and {right!r} in the other")
-    return found
 
 
 def _typed(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:

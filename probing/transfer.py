@@ -3,7 +3,8 @@
 import numpy as np
 
 from probing.baselines import baselines
-from probing.dataset import ActivationDataset, differences
+from probing.changes import differences
+from probing.dataset import ActivationDataset
 from probing.errors import Refusal
 from probing.metrics import estimate
 from probing.probe import Probe

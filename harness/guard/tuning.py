@@ -11,7 +11,7 @@ from harness.guard.sources import Source, history_of, open_gate
 from harness.settings import GuardSettings
 from harness.store import Run, StoredTrace, write_json
 from probing.crossfit import held_out_probes
-from probing.dataset import differences
+from probing.changes import differences
 from probing.gate import Gate, Policy, score_so_far
 from probing.probe import Probe
 from probing.savings import Course, Point, savings_curve, thresholds_for

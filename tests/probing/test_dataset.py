@@ -74,7 +74,7 @@ def test_merging_keeps_traces_apart_and_instances_together(dataset):
 
 
 def test_merging_refuses_other_models_and_widths(dataset):
-    with pytest.raises(Refusal, match="model is 'synthetic' in one and 'other'"):
+    with pytest.raises(Refusal, match="model was 'synthetic', now 'other'"):
         ActivationDataset.merge([dataset, replace(dataset, environment={"model": "other"})])
     with pytest.raises(Refusal, match="widths 6 and 7"):
         ActivationDataset.merge([dataset, synthetic.noise(0, 10, 7, 3)])
