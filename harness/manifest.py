@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from agents.trace import Record
 from harness.engine.options import EngineOptions
+from harness.imports.settings import ImportSettings
 from harness.records import as_json, validated
 from harness.settings import CaptureSettings, RunSettings
 from probing.changes import differences
@@ -16,13 +17,25 @@ from probing.changes import differences
 FORMAT_VERSION = 1
 DATA_KEYWORDS = ("synthetic", "hub")
 """Values of `data` that are no path, even beside a folder of that name."""
+RECAPTURING = ".recapture"
+"""The folder of a run in which `recapture` builds its files."""
+
+
+class LeftOut(Record):
+    """A trace that could not be imported."""
+
+    hash: str
+    reason: str
 
 
 class Request(Record):
     """The part of a manifest that is known before the model loads."""
 
     task: str | None
-    """None for plain prompts."""
+    """None for plain prompts and imported traces."""
+    retokenised: bool = False
+    """The traces came as text, so their tokens need not be those that were sampled."""
+    left_out: dict[str, LeftOut] = Field(default_factory=dict)
     settings: dict[str, Any]
     task_settings: dict[str, Any] = Field(default_factory=dict)
     replay: dict[str, Any] | None = None
@@ -40,6 +53,8 @@ class Request(Record):
 
     def changes_from(self, earlier: "Request") -> list[str]:
         """Why this request is neither `earlier` nor an extension of it. Empty if it is."""
+        if self.retokenised != earlier.retokenised:
+            return [f"its traces are {'not ' * self.retokenised}imported"]
         if self.task != earlier.task:
             return [f"the task was {earlier.task or 'plain prompts'}, now {self.task or 'plain prompts'}"]
         if (self.replay is None) != (earlier.replay is None):
@@ -78,7 +93,7 @@ def stored_settings(
     values = manifest.settings | alone | dict(here) | {"dtype": dtype or manifest.environment["dtype"]}
     values |= {"model": model, "revision": None} if model else {"revision": manifest.revision}
     if manifest.task is None:
-        return validated(CaptureSettings, values, "the run's settings")
+        return validated(ImportSettings if manifest.retokenised else CaptureSettings, values, "the run's settings")
     return validated(RunSettings, values | {"agent": "model", "script": None}, "the run's settings")
 
 
