@@ -48,7 +48,7 @@ def load_task(name: str, settings: Mapping[str, Any]) -> Task:
 def stored_task(manifest: Manifest, changes: Mapping[str, Any] | None = None) -> Task:
     """Build a run's task again. Settings that cannot change results, such as deferred grading, start afresh."""
     if manifest.task is None:
-        raise UserError("a run of plain prompts has no task")
+        raise UserError("a run of imported traces or plain prompts has no task")
     kept = {name: value for name, value in manifest.task_settings.items() if f"task.{name}" not in manifest.free}
     return load_task(manifest.task, kept | dict(changes or {}))
 

@@ -68,7 +68,8 @@ def _origin(paths: Sequence[Path]) -> Origin:
 def _facts(path: Path) -> dict[str, Any]:
     run = Run(path)
     if run.exists:
-        plain, thinking = run.manifest.task is None, run.manifest.settings.get("thinking")
+        plain = run.manifest.task is None and not run.manifest.retokenised
+        thinking = run.manifest.settings.get("thinking")
         return {
             "prompt_only": plain,
             "thinking": "default" if thinking is None else "on" if thinking else "off",
