@@ -6,9 +6,12 @@ from agents.trace import Position, Record
 from harness.audit import Audit, audit_run
 from harness.concurrency import Progress, silent
 from harness.datasets import load_dataset
+from harness.guard.canaries import anchored
 from harness.replay.runner import replay_run
 from harness.replay.settings import ReplaySettings
 from harness.replay.summary import ReplaySummary
+from harness.report.analysis import save_analysis
+from harness.report.writer import WrittenReport, write_report
 from harness.runner import run_task
 from harness.settings import AuditSettings, RunSettings
 from harness.store import Run
@@ -33,6 +36,7 @@ class Demo(Record):
     probe: Report | None
     no_probe_because: str | None
     replay: ReplaySummary | None
+    report: WrittenReport
 
     def __str__(self) -> str:
         probe = self.probe or f"No probe of {LABEL} was trained. {self.no_probe_because}"
@@ -42,11 +46,12 @@ class Demo(Record):
             f"Real rollouts on synthetic two-hop questions. These are not HotpotQA results.\n\n{self.run}\n\n"
             f"{self.audit}\n\nProbe, on the synthetic questions:\n{probe}\n\n{replay if self.replay else ''}"
             f"For real questions: rollprobe run hotpotqa --model {self.run.model} --constrain --limit 100 --out RUN"
+            f"\n\n{self.report}"
         )
 
 
 def run_demo(out: str | Path, settings: RunSettings = SETTINGS, progress: Progress = silent) -> Demo:
-    """Roll out a small model on synthetic questions, audit the run, probe it for `answer_correct`, and steer it."""
+    """Roll out a small model on synthetic questions, audit the run, probe it, steer it, and write a report."""
     summary = run_task("hotpotqa", out, settings, progress)
     audit = audit_run(out, AuditSettings(sample=2))
     report, reason = None, None if audit.sound else "The audit failed."
@@ -56,7 +61,8 @@ def run_demo(out: str | Path, settings: RunSettings = SETTINGS, progress: Progre
         except Refusal as refusal:
             reason = str(refusal)
     replay = steer_briefly(Path(out), report, progress) if audit.sound else None
-    return Demo(run=summary, audit=audit, probe=report, no_probe_because=reason, replay=replay)
+    page = write_report(out, Path(out) / "report.html")
+    return Demo(run=summary, audit=audit, probe=report, no_probe_because=reason, replay=replay, report=page)
 
 
 def steer_briefly(out: Path, report: Report | None, progress: Progress = silent) -> ReplaySummary:
@@ -68,6 +74,8 @@ def steer_briefly(out: Path, report: Report | None, progress: Progress = silent)
         "position": Position.PRE_TOOL,
     }
     if report:
-        train_probe(load_dataset(out), report).save(out / "probe")
+        dataset = load_dataset(out)
+        anchored(train_probe(dataset, report), dataset, out).save(out / "probe")
+        save_analysis(out / "probe", report)
         direction = {"probe": out / "probe"}
     return replay_run(out, out / "replay", REPLAY.model_copy(update=direction), progress=progress)

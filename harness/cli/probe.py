@@ -23,6 +23,7 @@ def probe(
     """Probe every layer and position for a label, with controls, and give a verdict."""
     from harness.datasets import load_dataset
     from harness.guard.canaries import anchored
+    from harness.report.analysis import save_analysis
     from probing import Probe, analyse, evaluate, train_probe
 
     if saved:
@@ -40,6 +41,7 @@ def probe(
     if out:
         trained = anchored(train_probe(dataset, report), dataset, datasets)
         trained.save(out)
+        save_analysis(out, report)
         typer.echo(f"Saved the probe ({report.verdict}) in {out}", err=True)
         if not trained.card.canaries:
             typer.echo("It has no canaries, so it cannot guard: no traces.parquet is beside the data.", err=True)

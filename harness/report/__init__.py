@@ -1,0 +1,1 @@
+"""One offline HTML file for runs, probes, causal results and ledgers."""

@@ -1,0 +1,155 @@
+"""The page of a probe. No AUROC is drawn without what it has to beat."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
+from scipy.stats import binomtest
+
+from harness.report.figures import BLUE, GREY, ORANGE, PALE, bars, rule, short, whiskers
+from harness.report.runs import data_notes
+from harness.report.scores import Predictions, predictions
+from harness.report.section import Chart, Section, Table, Tone, provenance
+from harness.store import Run
+from probing.probe import Probe
+from probing.report import Best, Report, SiteResult
+
+VERDICTS: dict[str, tuple[Tone, str]] = {
+    "signal": ("good", "The activations predict {}"),
+    "no_signal": ("plain", "No sign that the activations predict {}"),
+    "confounded": ("caution", "The probe predicts {}, but not detectably better than the baselines"),
+}
+CALIBRATION_BINS = 5
+
+
+def probe_section(name: str, probe: Probe, report: Report | None, runs: Sequence[Run]) -> Section:
+    card, best = probe.card, probe.card.metrics
+    tone, headline = VERDICTS[card.verdict]
+    baseline, floor = best.baselines.strongest
+    caption = "Held-out AUROC. The best of a sweep is too high, so quote the nested figure."
+    charts = [Chart("Against the baselines", caption, partial(_against_baselines, best=best))]
+    origins = [run.manifest for run in map(Run, card.origin.datasets) if run.exists]
+    notes, tables = list({note for manifest in origins for note in data_notes(manifest)}), []
+    if report:
+        site = next(site for site in report.sites if (site.layer, site.position) == probe.site)
+        layers = len({site.layer for site in report.sites})
+        caption = "AUROC at the best K, and (the strongest baseline). * marks a signal, and the box this probe."
+        charts.append(Chart("Layer by position", caption, partial(_map, report=report), max(3.2, 1 + 0.25 * layers)))
+        caption = f"At {probe.site}. The band is two standard deviations of random draws."
+        charts.append(Chart("K sweep", caption, partial(_k_sweep, site=site)))
+        tables.append(_sites(report))
+        tables.append(
+            Table("Skipped sites", ("layer", "position", "why"), [list(dict(s).values()) for s in report.skipped])
+        )
+    else:
+        notes.append("This probe was saved without its sweep, so it has no layer map or K sweep.")
+    if best.by_turn:
+        caption = "Refitted at each turn on the traces still running, with 95% intervals."
+        charts.append(Chart("AUROC by turn", caption, partial(_by_turn, best=best)))
+    if found := predictions(probe, runs):
+        caption = "On this report's runs, with 95% intervals over samples. Instances it was trained on flatter it."
+        charts.append(Chart("Calibration", caption, partial(_calibration, found=found)))
+    quoted = f"nested AUROC, 95% interval {best.nested.low:.2f} to {best.nested.high:.2f}" if best.nested else None
+    return Section(
+        kind="Probe",
+        name=name,
+        verdict=card.verdict,
+        tone=tone,
+        headline=headline.format(card.label),
+        reason=card.reason + (f" The figure to quote is the nested AUROC, {best.nested}." if best.nested else ""),
+        notes=notes,
+        tiles={
+            quoted or "AUROC, best of the sweep": f"{(best.nested or best).auroc:.2f}",
+            f"strongest baseline: {baseline}": f"{floor:.2f}",
+            f"{best.k} random dimensions": f"{best.random_auroc:.2f}",
+            "positives / negatives": f"{best.counts.positives} / {best.counts.negatives}",
+        },
+        charts=charts,
+        tables=[*tables, provenance(card.settings.model_dump(), {"data_hash": card.data_hash}, card.environment)],
+    )
+
+
+def _sites(report: Report) -> Table:
+    rows = [
+        (
+            *(s.position, s.layer, s.k),
+            *(f"{value:.3f}" for value in (s.auroc, s.random_auroc, s.baselines.strongest[1], s.p_value)),
+            s.verdict,
+        )
+        for s in sorted(report.sites, key=lambda site: (site.position, site.layer))
+    ]
+    columns = ("position", "layer", "K", "AUROC", "random-K", "baseline", "p, corrected", "verdict")
+    return Table("Every site", columns, rows, folded=True)
+
+
+def _against_baselines(axes: Axes, best: Best) -> None:
+    estimates = {
+        "probe, nested": best.nested,
+        "probe, best of sweep": best,
+        "within groups": best.within_group,
+        "one group left out": best.across_groups,
+    }
+    own = {name: found.auroc for name, found in estimates.items() if found}
+    floors = best.baselines.scores
+    colours = [BLUE] * len(own) + [GREY] + [ORANGE] * len(floors)
+    bars(axes, own | {"random dimensions": best.random_auroc} | floors, "{:.2f}", colours)
+    axes.axvline(0.5, color=GREY, linewidth=0.8, linestyle=":", zorder=0)
+    axes.set(xlim=(0, 1.1), xlabel="AUROC (chance is 0.5)")
+
+
+def _map(axes: Axes, report: Report) -> None:
+    layers, positions = sorted({s.layer for s in report.sites}), sorted({s.position for s in report.sites})
+    grid = np.full((len(layers), len(positions)), np.nan)
+    for site in report.sites:
+        row, column = layers.index(site.layer), positions.index(site.position)
+        grid[row, column] = site.auroc
+        text = f"{site.auroc:.2f}{'*' * (site.verdict == 'signal')} ({site.baselines.strongest[1]:.2f})"
+        ink = "white" if site.auroc > 0.8 else "black"
+        axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=ink, fontsize=8.5)
+    axes.pcolormesh(grid, cmap="Blues", vmin=0.5, vmax=1, edgecolors="white", linewidth=1.5)
+    corner = positions.index(report.best.position), layers.index(report.best.layer)
+    axes.add_patch(Rectangle(corner, 1, 1, fill=False, edgecolor=ORANGE, linewidth=2.2, clip_on=False))
+    axes.set_xticks(np.arange(len(positions)) + 0.5, map(short, positions))
+    axes.set_yticks(np.arange(len(layers)) + 0.5, map(str, layers))
+    axes.set_ylabel("layer")
+    axes.spines[:].set_visible(False)
+
+
+def _k_sweep(axes: Axes, site: SiteResult) -> None:
+    ks = [cell.k for cell in site.cells]
+    mean, spread = np.array([(cell.random_auroc, 2 * cell.random_sd) for cell in site.cells]).T
+    axes.plot(ks, [cell.auroc for cell in site.cells], "o-", color=BLUE, label="top K dimensions")
+    axes.fill_between(ks, (mean - spread).clip(0), (mean + spread).clip(max=1), color=PALE)
+    axes.plot(ks, mean, "o-", color=GREY, label="random K dimensions")
+    name, floor = site.baselines.strongest
+    axes.axhline(floor, color=ORANGE, linestyle="--", label=f"baseline: {name}")
+    rule(axes, 0.5)
+    axes.set(xscale="log", xlabel="K", ylabel="AUROC")
+    axes.set_xticks(ks, map(str, ks))
+    axes.minorticks_off()
+
+
+def _by_turn(axes: Axes, best: Best) -> None:
+    turns = [each.turn for each in best.by_turn]
+    whiskers(axes, turns, [(t.probe.auroc, t.probe.low, t.probe.high) for t in best.by_turn], label="probe")
+    axes.plot(turns, [t.baselines.strongest[1] for t in best.by_turn], "s--", color=ORANGE, label="strongest baseline")
+    rule(axes, 0.5)
+    axes.set(xlabel="turn", ylabel="AUROC")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def _calibration(axes: Axes, found: Predictions) -> None:
+    axes.plot([0, 1], [0, 1], ":", color=GREY, linewidth=0.8)
+    for name, among, colour in (("new instances", ~found.trained_on, BLUE), ("trained on", found.trained_on, GREY)):
+        scores, labels = found.probabilities[among], found.labels[among]
+        bins = np.minimum(scores * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+        if members := [bins == number for number in np.unique(bins)]:
+            points = [
+                (labels[m].mean(), *binomtest(int(labels[m].sum()), int(m.sum())).proportion_ci()) for m in members
+            ]
+            label = f"{name} ({len(labels)} samples)"
+            whiskers(axes, [scores[m].mean() for m in members], points, color=colour, label=label)
+    axes.set(xlabel="the probe's probability", ylabel="share positive")

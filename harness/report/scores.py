@@ -1,0 +1,73 @@
+"""A probe applied to the runs of a report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from agents.errors import UserError
+from harness.datasets import run_dataset
+from harness.store import Run, StoredTrace
+from probing.changes import differences
+from probing.errors import Refusal
+from probing.probe import Probe
+from probing.samples import LabelledRows
+
+Stored = tuple[Run, StoredTrace]
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """One entry for each labelled sample, pooled as in training."""
+
+    probabilities: np.ndarray
+    labels: np.ndarray
+    trained_on: np.ndarray
+
+
+def mismatch(probe: Probe, run: Run) -> str | None:
+    """Why the probe's scores would mean nothing on this run, or None."""
+    if changes := differences(probe.card.environment, run.manifest.environment):
+        return changes[0]
+    return None if probe.site.layer in run.manifest.layers else f"layer {probe.site.layer} was not captured"
+
+
+def scores_by_turn(probe: Probe, own: Stored, parent: Stored | None) -> list[float | None]:
+    """After each turn, the probability from the captures so far. An arm's early captures are its parent's."""
+    replayed = own[1].replay
+    vectors, turns = _captures(probe, own)
+    if replayed and parent:
+        earlier, their_turns = _captures(probe, parent, before=replayed.fork.token_index)
+        vectors, turns = np.concatenate([earlier, vectors]), np.concatenate([their_turns, turns])
+    elif replayed:
+        return []
+    if not np.isfinite(vectors).all():
+        return []
+    known = np.searchsorted(turns, range(max(len(own[1].trace.turns), 1)), side="right")
+    return [probe.score(vectors[:count], turns[:count]) for count in known]
+
+
+def _captures(probe: Probe, source: Stored, before: float = np.inf) -> tuple[np.ndarray, np.ndarray]:
+    (run, stored), (layer, position) = source, probe.site
+    marks = [mark for mark in stored.trace.marks if mark.position == position and mark.token_index < before]
+    activations, wanted = run.activations(stored.id, (layer,)), [mark.token_index for mark in marks]
+    if not np.isin(wanted, activations.token_indices).all():
+        raise UserError(f"{run.file('activations', stored.id)} does not match its trace; see `rollprobe audit`")
+    rows = np.searchsorted(activations.token_indices, wanted)
+    return activations.layers[layer][rows].astype(np.float32), np.array([mark.turn for mark in marks], int)
+
+
+def predictions(probe: Probe, runs: Sequence[Run]) -> Predictions | None:
+    """On the unsteered runs that the probe fits and that have its label."""
+    parts = []
+    for run in runs:
+        if run.manifest.replay or mismatch(probe, run) or not run.ids():
+            continue
+        try:
+            rows = LabelledRows(run_dataset(run), probe.card.settings)
+        except Refusal:
+            continue
+        if len((samples := rows.samples(probe.site)).labels):
+            scores = probe.probabilities(samples.pool(rows.vectors(probe.site, samples.rows)))
+            parts.append((scores, samples.labels, np.isin(rows.instance_ids, probe.card.instances)[samples.instances]))
+    return Predictions(*map(np.concatenate, zip(*parts, strict=True))) if parts else None

@@ -1,0 +1,14 @@
+"""What a report can be asked for."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from agents.trace import Record
+
+
+class ReportSettings(Record):
+    traces: int = Field(2000, ge=0, le=10_000, description="The most traces to show. Fewer get more text each.")
+    figures: Path | None = Field(None, description="Also save every figure in this folder.")
+    figure_format: Literal["svg", "pdf"] = Field("svg", description="Of the saved figures.")

@@ -1,0 +1,57 @@
+"""`rollprobe show`: one trace as text."""
+
+import json
+from textwrap import indent
+
+from agents.errors import UserError
+from agents.trace import Record
+from harness.store import LabelSet, Run, StoredTrace, trace_id
+
+
+class ShownTrace(Record):
+    stored: StoredTrace
+    labels: LabelSet
+
+    def __str__(self) -> str:
+        stored, trace = self.stored, self.stored.trace
+        lines = [f"{stored.id}: {len(trace.turns)} turns, {len(trace.token_ids)} tokens, {trace.stop_reason.value}"]
+        if arm := stored.replay:
+            lines.append(f"Arm {arm.arm} at alpha {arm.alpha:+g} of {arm.parent_id}, from token {arm.fork.token_index}")
+
+        def add(title: str, value: object) -> None:
+            if value is not None and value != "":
+                lines.extend([f"{title}:", indent(value if isinstance(value, str) else json.dumps(value), "    ")])
+
+        for message in trace.messages:
+            add(str(message.get("role")), message.get("content") or message.get("tool_calls"))
+        for number, turn in enumerate(trace.turns):
+            marks = ", ".join(f"{m.position.value} at {m.token_index}" for m in trace.marks if m.turn == number)
+            lines += ["", f"--- Turn {number}{', cut off' * turn.truncated}. Captured: {marks or 'nothing'}"]
+            add("reasoning", turn.reasoning)
+            add("reply", turn.content)
+            for action in turn.actions:
+                lines.append(f"call {action.call.name}")
+                for name, value in action.call.arguments.items():
+                    add(f"  {name}", value)
+                if action.result:
+                    add("result" if action.result.ok else "result (failed)", action.result.output)
+            add("error", turn.error)
+            add("feedback", turn.feedback)
+        lines.append("")
+        for name, value in stored.submission.items():
+            add(f"submitted {name}", value)
+        return "\n".join([*lines, *(f"{name} = {json.dumps(value)}" for name, value in self.labels.items())])
+
+
+def find_trace(run: Run, wanted: str) -> ShownTrace:
+    """By its id, its instance's id, or the start of its id."""
+    ids = run.ids()
+    found = (
+        [id for id in ids if id == wanted]
+        or [id for id in ids if id.startswith(trace_id(wanted, 0).removesuffix("0"))]
+        or [id for id in ids if id.startswith(wanted)]
+    )
+    if len(found) != 1:
+        problem = f"{len(found)} traces match {wanted!r}" if found else f"no stored trace matches {wanted!r}"
+        raise UserError(f"{problem} in {run.path}; try {', '.join((found or ids)[:5]) or 'again later'}")
+    return ShownTrace(stored=run.trace(found[0]), labels=run.labels(found[0]).merged)

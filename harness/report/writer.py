@@ -1,0 +1,154 @@
+"""`rollprobe report`: from folders of results to one HTML file, and figure files on request."""
+
+import hashlib
+import json
+import re
+from base64 import b64encode
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
+
+from agents.errors import UserError
+from agents.trace import Record
+from harness.causal.result import CausalResult
+from harness.causal.runner import SWEEP_FOLDER
+from harness.report.analysis import load_analysis
+from harness.report.figures import inline_svg, render
+from harness.report.ledgers import ledger_sections
+from harness.report.probes import probe_section
+from harness.report.runs import run_section
+from harness.report.section import Section
+from harness.report.settings import ReportSettings
+from harness.report.sources import Source, find_sources
+from harness.report.steering import causal_section, replay_section
+from harness.report.traces import Browser
+from harness.store import Run, atomic_file
+from probing.probe import Probe
+
+TEXT_BUDGET = 30_000_000
+"""Characters, shared equally by the traces shown."""
+SIGNATURE = b'<meta name="generator" content="rollprobe'
+
+
+class WrittenReport(Record):
+    path: str
+    sections: tuple[str, ...]
+    traces: int
+    figures: tuple[str, ...]
+
+    def __str__(self) -> str:
+        figures = f"Saved {len(self.figures)} figures in {Path(self.figures[0]).parent}\n" if self.figures else ""
+        return f"{figures}Report: {self.path}"
+
+
+def write_report(
+    paths: str | Path | Sequence[str | Path], out: str | Path, settings: ReportSettings | None = None
+) -> WrittenReport:
+    """Write one offline page for the runs, probes, causal results and ledgers at or under `paths`."""
+    settings, out = settings or ReportSettings(), Path(out)
+    _check_destination(out)
+    sources = find_sources([paths] if isinstance(paths, str | Path) else paths)
+    runs = {source.name: Run(source.folder) for source in sources if source.kind == "run"}
+    probes = {source.name: Probe.load(source.folder) for source in sources if source.kind == "probe"}
+    sections = list(_sections(sources, runs, probes))
+    limits = _shares([len(run.ids()) for run in runs.values()], settings.traces)
+    browsers = [
+        Browser(name, run, limit, probes, list(runs.values()))
+        for (name, run), limit in zip(runs.items(), limits, strict=True)
+        if limit
+    ]
+    with atomic_file(out) as file:
+        # A lone surrogate becomes its JSON escape.
+        file.writelines(part.encode(errors="backslashreplace") for part in _page(sections, browsers))
+    return WrittenReport(
+        path=str(out.resolve()),
+        sections=tuple(section.name for section in sections),
+        traces=sum(limits),
+        figures=tuple(_save_figures(sections, settings)),
+    )
+
+
+def _check_destination(out: Path) -> None:
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise UserError(f"the report is one file, whose name ends in .html; {out} is not")
+    if out.exists():
+        with out.open("rb") as file:
+            if (head := file.read(500)) and SIGNATURE not in head:
+                raise UserError(f"{out} exists and is not a report; choose another --out")
+
+
+def _sections(sources: Sequence[Source], runs: dict[str, Run], probes: dict[str, Probe]) -> Iterator[Section]:
+    sweeps = {source.folder / SWEEP_FOLDER for source in sources if source.kind == "causal"}
+    for source in sources:
+        name, folder = source.name, source.folder
+        if source.kind == "probe":
+            yield probe_section(name, probes[name], load_analysis(folder, probes[name]), list(runs.values()))
+        elif source.kind == "causal":
+            yield causal_section(name, CausalResult.load(folder), Run(folder / SWEEP_FOLDER))
+        elif source.kind == "ledger":
+            yield from ledger_sections(name, folder)
+        elif folder not in sweeps:
+            yield (replay_section if runs[name].manifest.replay else run_section)(name, runs[name])
+
+
+def _shares(sizes: Sequence[int], total: int) -> list[int]:
+    """Equal shares of `total`; what a small run leaves goes to the larger ones."""
+    shares = [0] * len(sizes)
+    for done, index in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
+        shares[index] = min(sizes[index], (total - sum(shares)) // (len(sizes) - done))
+    return shares
+
+
+def _page(sections: Sequence[Section], browsers: Sequence[Browser]) -> Iterator[str]:
+    template, style, script = (
+        (files(__package__) / "page" / name).read_text(encoding="utf-8")
+        for name in ("page.html", "page.css", "page.js")
+    )
+    runs: list[dict[str, Any]] = [browser.description | {"rows": []} for browser in browsers]
+    count = sum(len(browser.ids) for browser in browsers)
+
+    def details() -> Iterator[tuple[str, dict[str, Any]]]:
+        """One at a time, so that memory stays flat. The rows are complete when the template comes to them."""
+        for number, (browser, run) in enumerate(zip(browsers, runs, strict=True)):
+            for index, (row, detail) in enumerate(browser.entries(TEXT_BUDGET // count)):
+                run["rows"].append(row)
+                yield f"{number}-{index}", detail
+
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"svg": lambda chart: Markup(inline_svg(chart)), "data": _script_data, "hash": _hash}
+    return environment.from_string(template).generate(
+        sections=sections,
+        runs=runs,
+        count=count,
+        details=details(),
+        browse={browser.name: number for number, browser in enumerate(browsers)},
+        style=Markup(style),
+        script=Markup(script),
+        version=version("rollprobe"),
+    )
+
+
+def _script_data(value: Any) -> Markup:
+    """JSON that cannot end its script element."""
+    return Markup(json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c"))
+
+
+def _hash(source: str) -> str:
+    return f"sha256-{b64encode(hashlib.sha256(source.encode()).digest()).decode()}"
+
+
+def _save_figures(sections: Sequence[Section], settings: ReportSettings) -> Iterator[str]:
+    if settings.figures is None:
+        return
+    for number, section in enumerate(sections, 1):
+        for place, chart in enumerate(section.charts, 1):
+            name = re.sub(r"[^a-z0-9]+", "-", f"{section.name[-60:]} {chart.title[:60]}".lower()).strip("-")
+            path = settings.figures / f"{number}.{place}-{name}.{settings.figure_format}"
+            with atomic_file(path, durable=False) as file:
+                file.write(render(chart, settings.figure_format))
+            yield str(path)

@@ -1,0 +1,55 @@
+"""A real browser on a report's file, and runs made without a model."""
+
+import shutil
+from contextlib import contextmanager
+
+import numpy as np
+from playwright.sync_api import sync_playwright
+
+from agents.trace import Action, Call, Mark, ToolResult, Trace, Turn
+from harness.manifest import Manifest
+from harness.store import Activations, Run, StoredLabels, StoredTrace, trace_id
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+
+@contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+
+
+@contextmanager
+def opened(browser, file, width=1300):
+    """Fails on leaving if the page logged anything, raised, opened a dialog or asked for anything but itself."""
+    page, problems = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda problem: problems.append(problem))
+    page.on("request", lambda request: request.url.startswith(file.as_uri()) or problems.append(request.url))
+    page.goto(file.as_uri())
+    yield page
+    page.close()
+    assert not problems, problems
+
+
+def invented_run(path, count, turns=2, text="plain", label="solved"):
+    """Trace n is solved if n is even, and is in group n % 3. `text` is in every place that holds text."""
+    run, ids = Run(path), [trace_id(f"n{n}", 0) for n in range(count)]
+    made = {"settings": {"model": "absent"}, "revision": None, "can_think": True, "environment": {}}
+    run.write_manifest(Manifest(task="invented", plan=dict.fromkeys(ids, ""), layers=(0,), width=4, **made))
+    action = Action(call=Call(name=text[:200], arguments={text[:200]: text}), result=ToolResult(output=text))
+    replies = [Turn(start=t + 1, end=t + 2, reasoning=text, content=text, actions=(action,)) for t in range(turns)]
+    marks = [Mark(position="pre_tool", turn=t, token_index=t, action=0) for t in range(turns)]
+    activations = Activations(np.arange(turns), {0: np.ones((turns, 4), np.float32)})
+    for n, id in enumerate(ids):
+        trace = Trace(
+            messages=[{"role": "user", "content": f"Question {n}? {text}"}],
+            token_ids=range(turns + 1),
+            turns=replies,
+            marks=marks,
+            stop_reason="turn_limit" if n % 4 == 3 else "finished",
+        )
+        group, submission = f"{n % 3} {text[:200]}", {"patch": f"-old\n+{text}\n"}
+        stored = StoredTrace(id=id, instance_id=f"n{n}", group=group, trace=trace, submission=submission)
+        run.add(stored, activations, StoredLabels(task={label: n % 2 == 0}), durable=False)
+    return path
