@@ -36,6 +36,9 @@ class ChatCodec:
         self.opens_thinking = self._prompt.rstrip().endswith(THINK_OPEN)
         """Whether each reply starts inside a reasoning block."""
         self.may_think = not self._prompt.rstrip().endswith(THINK_CLOSE)
+        self.knows_thinking = THINK_OPEN in self._template
+        self.can_think = self.may_think and self.knows_thinking
+        """Whether the template knows reasoning and leaves it open to the model."""
 
         end = self.vocabulary.first_control(self._after_reply([_USER])) or tokenizer.eos_token
         if end is None:

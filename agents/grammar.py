@@ -84,7 +84,7 @@ def _text_without(tag: str, least: int, most: int) -> str:
 
 
 def _reasoning_rules(codec: ChatCodec, max_chars: int) -> list[str]:
-    if not codec.may_think:
+    if not codec.can_think:
         return ['reasoning: ""']
     thought = _text_without(THINK_CLOSE, 0, max_chars)
     close = _marker(codec, THINK_CLOSE)

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from itertools import takewhile
 
 from agents.codec import ChatCodec
@@ -56,13 +56,27 @@ class Episode:
         self._reply_under_way: int | None = None
         self._first_mark = 0
 
+    def adopt(self, turns: Sequence[Turn]) -> None:
+        """Take `turns` as played. Their tokens must be in the context."""
+        self.turns = list(turns)
+        self.invalid_replies = len(list(takewhile(lambda turn: not turn.actions, reversed(turns))))
+
+    async def rerun(self, turns: Sequence[Turn]) -> AsyncIterator[tuple[int, int, ToolResult, ToolResult]]:
+        """Run recorded calls again for what they do to the environment. The model keeps the recorded results.
+
+        Yields the turn, the action, the recorded result and the new one wherever those two differ.
+        """
+        for number, turn in enumerate(turns):
+            for index, action in enumerate(turn.actions):
+                if action.result and (found := await self._call(action.call)) != action.result:
+                    yield number, index, action.result, found
+
     def resume(self, turns: Sequence[Turn], reply_start: int) -> None:
         """Go on after `turns`, in the middle of the reply that begins at `reply_start`.
 
         The context holds the trace up to a token that is not computed yet. Marks are kept from that token on.
         """
-        self.turns = list(turns)
-        self.invalid_replies = len(list(takewhile(lambda turn: not turn.actions, reversed(turns))))
+        self.adopt(turns)
         self._reply_under_way, self._first_mark = reply_start, len(self.context.tokens) - 1
         self.context.append([], hold=[self._first_mark])
 

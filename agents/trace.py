@@ -31,6 +31,10 @@ class StopReason(StrEnum):
     SCRIPT_END = "script_end"
     GUARD = "guard"
     PROMPT_ONLY = "prompt_only"
+    REPLAY_CUT = "replay_cut"
+    """A replay followed the arm no further."""
+    OVERFLOW = "overflow"
+    """Steering left no logit finite."""
 
 
 class Call(Record):

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,14 +13,17 @@ from agents.codec import ChatCodec
 from agents.errors import UserError
 from agents.tools import Schema
 from agents.trace import Mark, Message, Position, StopReason, Trace
+from harness.checkpoints import Save
 from harness.concurrency import Progress, silent, write
+from harness.crew import Work, hired
 from harness.jobs import failing_one_trace, process
 from harness.manifest import Request, free_settings, recorded
 from harness.recapture import force
 from harness.records import digest
 from harness.resume import begin, unfinished
 from harness.settings import CaptureSettings
-from harness.store import Run, StoredLabels, StoredTrace, trace_id
+from harness.shards import in_shard
+from harness.store import Activations, Run, StoredLabels, StoredTrace, trace_id
 from harness.summary import Summary, summarize
 from tasks.rows import read_rows
 
@@ -95,30 +99,50 @@ def capture_prompts(
         rows[trace_id(row.instance_id, attempt)] = (number, attempt, row)
         seen[row.instance_id] += 1
     plan = {id: digest([row.label, row.group]) for id, (_, _, row) in rows.items()}
+    plan = in_shard(plan, settings.shard)
     request = Request(task=None, settings=recorded(settings), free=free_settings(settings), plan=plan)
     with Run.writing(out, create=True) as run:
         if ids := unfinished(run, request):
-            from harness.model import LoadedModel
+            from harness.model import load_codec
 
-            model = LoadedModel.load(settings)
-            # Every row is checked before any is computed; its tokens are not kept, so memory stays flat.
-            for number, _, row in map(rows.__getitem__, ids):
-                try:
-                    check_fits(model, prompt_trace(model.codec, row.given))
-                except UserError as error:
-                    raise UserError(f"{prompts}, prompt {number}: {error}") from error
-            begin(run, request, model, can_think=False)
+            codec = load_codec(settings)
+            with hired(Captures(settings=settings), settings) as crew:
+                # Every row is checked before any is computed; its tokens are not kept, so memory stays flat.
+                for number, _, row in map(rows.__getitem__, ids):
+                    try:
+                        _check_length(prompt_trace(codec, row.given), crew.facts.max_context)
+                    except UserError as error:
+                        raise UserError(f"{prompts}, prompt {number}: {error}") from error
+                begin(run, request, crew.facts, can_think=False)
 
-            async def work(id: str) -> None:
-                _, attempt, row = rows[id]
-                trace = prompt_trace(model.codec, row.given)
-                with failing_one_trace("rollout"):
-                    activations = await force(model.engine, trace.token_ids, [len(trace.token_ids) - 1])
-                stored = StoredTrace(id=id, instance_id=row.instance_id, attempt=attempt, group=row.group, trace=trace)
-                await write(run.add, stored, activations, StoredLabels(task={"label": row.label}))
+                async def work(id: str) -> None:
+                    _, attempt, row = rows[id]
+                    trace = prompt_trace(codec, row.given)
+                    with failing_one_trace("rollout"):
+                        activations = await crew.produce(trace.token_ids, id)
+                    stored = StoredTrace(
+                        id=id, instance_id=row.instance_id, attempt=attempt, group=row.group, trace=trace
+                    )
+                    await write(run.add, stored, activations, StoredLabels(task={"label": row.label}))
 
-            process(run, ids, work, model.engine.max_sequences, progress)
+                process(run, ids, work, 2 * crew.room, progress)
     return summarize(out)
+
+
+@dataclass(kw_only=True)
+class Captures(Work):
+    settings: CaptureSettings
+
+    def load(self, changes: Mapping[str, Any]) -> "LoadedModel":
+        from harness.model import LoadedModel
+
+        return LoadedModel.load(self.settings.model_copy(update=changes))
+
+    def room(self, model: "LoadedModel") -> int:
+        return model.engine.max_sequences
+
+    async def produce(self, model: "LoadedModel", order: Sequence[int], save: Save) -> Activations:
+        return await force(model.engine, order, [len(order) - 1])
 
 
 def prompt_trace(codec: ChatCodec, prompt: str | Sequence[Message], tools: Sequence[Schema] = ()) -> Trace:
@@ -142,6 +166,10 @@ def as_messages(prompt: str | Sequence[Message]) -> list[Message]:
 
 
 def check_fits(model: "LoadedModel", trace: Trace) -> Trace:
-    if (count := len(trace.token_ids)) > model.engine.max_context:
-        raise UserError(f"it has {count} tokens, and the model takes at most {model.engine.max_context}")
+    _check_length(trace, model.engine.max_context)
     return trace
+
+
+def _check_length(trace: Trace, max_context: int) -> None:
+    if (count := len(trace.token_ids)) > max_context:
+        raise UserError(f"it has {count} tokens, and the model takes at most {max_context}")

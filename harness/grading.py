@@ -1,21 +1,26 @@
 """Grading stored submissions and prediction files. Neither needs the model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from agents.errors import UserError
-from agents.trace import StopReason
 from harness.concurrency import Progress, call, on_interrupt, silent, write
 from harness.jobs import failing_one_trace, process
 from harness.labels import checked_labels, trace_labels
 from harness.plugins import stored_task
 from harness.records import as_json, digest
 from harness.settings import GradeSettings
-from harness.store import LabelSet, Run, StoredTrace
+from harness.store import Run, StoredTrace
 from harness.summary import Summary, summarize
-from tasks.base import Instance, Task
+from tasks.base import Instance, Labels, Submission, Task
+
+Grader = Callable[[Instance, Submission], Awaitable[Labels]]
+
+
+def grader_of(task: Task) -> Grader:
+    return lambda instance, submission: call(task.blocking, task.grade, instance, submission)
 
 
 def input_hash(task: Task, instance: Instance) -> str:
@@ -33,14 +38,10 @@ def prepared(task: Task, instances: Sequence[Instance]) -> Iterator[None]:
             task.close()
 
 
-async def grade_trace(run: Run, task: Task, instance: Instance, stored: StoredTrace) -> None:
+async def grade_trace(run: Run, grade: Grader, instance: Instance, stored: StoredTrace) -> None:
     """Replace a trace's task labels. A grader that fails or defers leaves the old ones."""
-    if stored.trace.stop_reason is StopReason.GUARD:
-        # Nobody knows how it would have ended. Recording that, rather than nothing, marks it as graded.
-        graded: LabelSet = {"finished": None}
-    else:
-        with failing_one_trace("grading"):
-            graded = checked_labels(await call(task.blocking, task.grade, instance, stored.submission), stored.trace)
+    with failing_one_trace("grading"):
+        graded = checked_labels(await grade(instance, stored.submission), stored.trace)
     if graded:
         update = {"trace": trace_labels(stored.trace, run.manifest.can_think), "task": graded}
         await write(run.write_labels, stored.id, run.labels(stored.id).model_copy(update=update))
@@ -49,7 +50,18 @@ async def grade_trace(run: Run, task: Task, instance: Instance, stored: StoredTr
 def ungraded(run: Run) -> list[str]:
     """Stored traces whose grading was deferred, interrupted or failed."""
     failed = set(run.ids("errors"))
-    return [id for id in run.ids() if id in failed or not run.labels(id).task]
+    return [id for id in run.ids() if (labels := run.labels(id)).ended and (id in failed or not labels.task)]
+
+
+def grade_stored(run: Run, task: Task, instances: Mapping[str, Instance], width: int, progress: Progress) -> None:
+    """Grade the stored traces whose ids are the keys of `instances`, in this process."""
+
+    async def work(id: str) -> None:
+        await grade_trace(run, grader_of(task), instances[id], run.trace(id))
+
+    if instances:
+        with prepared(task, list(instances.values())):
+            process(run, list(instances), work, width, progress)
 
 
 def grade_run(
@@ -61,18 +73,14 @@ def grade_run(
         grader = task or stored_task(run.manifest, settings.task)
         known = {instance.id: instance for instance in grader.instances()}
         instances = {}
-        for stored in map(run.trace, ungraded(run) if settings.only_missing else run.ids()):
+        ids = ungraded(run) if settings.only_missing else [id for id in run.ids() if run.labels(id).ended]
+        for stored in map(run.trace, ids):
             instance = known.get(stored.instance_id)
             if instance is None or input_hash(grader, instance) != run.manifest.plan[stored.id]:
                 raise UserError(f"the instance {stored.instance_id} is gone or has changed since {run.path} was run")
             instances[stored.id] = instance
 
-        async def work(id: str) -> None:
-            await grade_trace(run, grader, instances[id], run.trace(id))
-
-        if instances:
-            with prepared(grader, list(instances.values())):
-                process(run, list(instances), work, settings.concurrency, progress)
+        grade_stored(run, grader, instances, settings.concurrency, progress)
     return summarize(path)
 
 

@@ -1,12 +1,18 @@
 """Working through a run's unfinished traces, with infrastructure errors kept apart from outcomes."""
 
+import asyncio
+import logging
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from agents.errors import InfrastructureError, UserError
+from agents.errors import InfrastructureError, Overflow, UserError
+from harness.checkpoints import DiskFailed
 from harness.concurrency import Progress, run_to_completion, work_through, write
 from harness.store import Failure, Run, Stage
+
+RETRY_PAUSES: tuple[float, ...] = (1, 15)
+"""Seconds before each further try. The last outlasts a restart of the Docker daemon."""
 
 
 class TraceFailed(Exception):
@@ -20,14 +26,31 @@ class TraceFailed(Exception):
 def failing_one_trace(stage: Stage) -> Iterator[None]:
     try:
         yield
+    except DiskFailed:
+        raise
     except Exception as error:
         raise TraceFailed(stage) from error
+
+
+async def _retrying(work: Callable[[str], Awaitable[None]], id: str) -> None:
+    for pause in RETRY_PAUSES:
+        try:
+            return await work(id)
+        except TraceFailed as failed:
+            if isinstance(failed.__cause__, UserError | Overflow):
+                raise  # the same input would only fail the same way
+            logging.getLogger(__name__).warning("retrying %s: %.300r", id, failed.__cause__)
+        await asyncio.sleep(pause)
+    return await work(id)
 
 
 def process(
     run: Run, ids: Sequence[str], work: Callable[[str], Awaitable[None]], width: int, progress: Progress
 ) -> None:
-    """Await `work` for each trace id, `width` at a time, recording failures. Raises if nothing works any more."""
+    """Await `work` for each trace id, `width` at a time, with retries. Raises if nothing works any more.
+
+    Failures are recorded in the run.
+    """
     # Earlier failures go last, where they cannot use up the patience meant for a run that fails everywhere.
     failed_before = set(run.ids("errors"))
     total = len(run.manifest.plan)
@@ -36,7 +59,7 @@ def process(
     async def attempt(id: str) -> bool:
         nonlocal done
         try:
-            await work(id)
+            await _retrying(work, id)
         except TraceFailed as failed:
             error = failed.__cause__
             known = isinstance(error, UserError | InfrastructureError)

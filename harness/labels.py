@@ -23,7 +23,7 @@ def trace_labels(trace: Trace, can_think: bool) -> LabelSet:
     if trace.stop_reason is StopReason.PROMPT_ONLY:
         return {}
     first = trace.turns[0] if can_think and trace.turns else None
-    played_out = trace.stop_reason is not StopReason.GUARD
+    played_out = trace.stop_reason not in (StopReason.GUARD, StopReason.REPLAY_CUT, StopReason.OVERFLOW)
     return {
         "finished": trace.stop_reason is StopReason.FINISHED if played_out else None,
         "hit_turn_limit": trace.stop_reason is StopReason.TURN_LIMIT if played_out else None,

@@ -11,7 +11,6 @@ from transformers import AutoTokenizer
 from agents.codec import ChatCodec
 from agents.errors import UserError
 from agents.settings import AgentSettings
-from agents.syntax import THINK_OPEN
 from harness.engine import Engine, default_layers, load_model
 from harness.records import digest
 from harness.settings import AssessSettings, CaptureSettings, RunSettings, WeightSettings
@@ -68,8 +67,7 @@ class LoadedModel:
 
     @property
     def can_think(self) -> bool:
-        """Whether the template knows reasoning and leaves it open to the model."""
-        return self.codec.may_think and THINK_OPEN in str(self.codec.tokenizer.chat_template)
+        return self.codec.can_think
 
     def fitted(self, settings: AgentSettings) -> AgentSettings:
         """The settings with the model's own context limit, so that reaching it is a stop reason and not an error."""

@@ -1,15 +1,17 @@
 """`rollprobe run`: from a task and settings to a folder of graded traces."""
 
-import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from agents.errors import UserError
-from agents.trace import Call
+from agents.trace import Call, StopReason
+from harness.checkpoints import Checkpoint, Save, SavedTurn
 from harness.concurrency import Progress, silent, write
-from harness.grading import grade_trace, input_hash, prepared, ungraded
+from harness.crew import Crew, Work, hired
+from harness.grading import grade_stored, grade_trace, input_hash, ungraded
 from harness.jobs import failing_one_trace, process
 from harness.labels import trace_labels
 from harness.manifest import Request, free_settings, recorded
@@ -17,7 +19,8 @@ from harness.plugins import load_task, task_name
 from harness.resume import begin, unfinished
 from harness.rollout import Job, roll_out
 from harness.settings import GradeSettings, RunSettings
-from harness.store import Run, StoredLabels
+from harness.shards import in_shard
+from harness.store import Activations, Run, StoredLabels, StoredTrace
 from harness.summary import Summary, summarize
 from tasks.base import Instance, Task
 from tasks.rows import read_rows
@@ -44,6 +47,8 @@ def run_task(
         task = load_task(task, settings.task_settings)
     elif settings.task_settings:
         raise UserError("a Task object already has its settings; leave out `data` and `task`")
+    if load and settings.workers > 1:
+        raise UserError("workers load their own models, so `load` cannot go with them")
     guard = None
     if settings.guard:
         from harness.guard.live import LiveGuard
@@ -53,60 +58,69 @@ def run_task(
     with Run.writing(out, create=True) as run:
         to_produce = unfinished(run, request)
         to_grade = ungraded(run) if run.exists else []
-        if to_produce or to_grade:
-            with prepared(task, [jobs[id].instance for id in to_produce + to_grade]):
-                if to_produce:
-                    model = load() if load else _load(settings, guard)
-                    if guard:
-                        guard.check(model, settings)
-                    begin(run, request, model, can_think=settings.agent == "model" and model.can_think)
-                    _produce(run, model, task, [jobs[id] for id in to_produce + to_grade], settings, guard, progress)
-                else:
-                    process(
-                        run,
-                        to_grade,
-                        lambda id: grade_trace(run, task, jobs[id].instance, run.trace(id)),
-                        GradeSettings().concurrency,
-                        progress,
-                    )
+        if to_produce:
+            todo = {id: jobs[id] for id in to_produce + to_grade}
+            instances = [job.instance for job in todo.values()]
+            work = Rollouts(task=task, instances=instances, settings=settings, guard=guard, shared=load)
+            with hired(work, settings) as crew:
+                begin(run, request, crew.facts, can_think=settings.agent == "model" and crew.facts.can_think)
+                _produce(run, crew, todo, progress)
+        else:
+            grade_stored(run, task, {id: jobs[id].instance for id in to_grade}, GradeSettings().concurrency, progress)
     return summarize(out)
 
 
-def _load(settings: RunSettings, guard: "LiveGuard | None") -> "LoadedModel":
-    from harness.model import LoadedModel
+@dataclass(kw_only=True)
+class Rollouts(Work):
+    task: Task
+    settings: RunSettings
+    guard: "LiveGuard | None"
+    shared: Callable[[], "LoadedModel"] | None
 
-    return LoadedModel.load(settings, guard.gate.layers if guard else ())
+    def load(self, changes: Mapping[str, Any]) -> "LoadedModel":
+        from harness.model import LoadedModel
+
+        settings, guard = self.settings.model_copy(update=changes), self.guard
+        model = self.shared() if self.shared else LoadedModel.load(settings, guard.gate.layers if guard else ())
+        if guard:
+            guard.check(model, settings)
+        return model
+
+    def room(self, model: "LoadedModel") -> int:
+        batch = model.engine.max_sequences
+        # Spare rollouts keep the batch full while others wait on a tool.
+        return batch + (-(-batch // 4) if self.task.blocking else 0)
+
+    async def produce(
+        self, model: "LoadedModel", order: tuple[Job, list[SavedTurn]], save: Save
+    ) -> tuple[StoredTrace, Activations]:
+        job, saved = order
+        return await roll_out(model, self.task, job, self.settings, self.guard, saved, save)
 
 
-def _produce(
-    run: Run,
-    model: "LoadedModel",
-    task: Task,
-    todo: list[Job],
-    settings: RunSettings,
-    guard: "LiveGuard | None",
-    progress: Progress,
-) -> None:
-    jobs = {job.id: job for job in todo}
-    batch = model.engine.max_sequences
-    # Spare rollouts keep the batch full while others wait on a tool.
-    rollouts = batch + (-(-batch // 4) if task.blocking else 0)
-    rolling = asyncio.Semaphore(rollouts)
-
+def _produce(run: Run, crew: Crew, jobs: dict[str, Job], progress: Progress) -> None:
     async def work(id: str) -> None:
+        checkpoint = Checkpoint.of(run, id)
         if run.file("traces", id).exists():
             stored = run.trace(id)
         else:
-            async with rolling:
-                with failing_one_trace("rollout"):
-                    stored, activations = await roll_out(model, task, jobs[id], settings, guard)
-            labels = StoredLabels(trace=trace_labels(stored.trace, run.manifest.can_think))
-            await write(run.add, stored, activations, labels)
-            del activations
-        await grade_trace(run, task, jobs[id].instance, stored)
+            order = (jobs[id], checkpoint.recover())
+            with failing_one_trace("rollout"):
+                stored, activations = await crew.produce(order, id, checkpoint.save)
+            labels = trace_labels(stored.trace, run.manifest.can_think)
+            await write(run.add, stored, activations, StoredLabels(trace=labels, ended=_ended(stored)))
+            del order, activations
+        checkpoint.remove()
+        if _ended(stored):
+            await grade_trace(run, crew.grader(id), jobs[id].instance, stored)
 
     # A trace being written or graded has given its place to the next rollout.
-    process(run, list(jobs), work, rollouts + batch, progress)
+    process(run, list(jobs), work, 2 * crew.room, progress)
+
+
+def _ended(stored: StoredTrace) -> bool:
+    """Nobody knows how a trace that a guard stopped would have ended."""
+    return stored.trace.stop_reason is not StopReason.GUARD
 
 
 def _plan(task: Task, settings: RunSettings, guard: "LiveGuard | None") -> tuple[dict[str, Job], Request]:
@@ -132,5 +146,5 @@ def _plan(task: Task, settings: RunSettings, guard: "LiveGuard | None") -> tuple
         settings=recorded(settings) | contents,
         task_settings=recorded(task.settings),
         free=free_settings(settings) + free_settings(task.settings, "task."),
-        plan=plan,
+        plan=in_shard(plan, settings.shard),
     )

@@ -1,5 +1,6 @@
 """The settings of each command. A field here is a flag, a key of `--config`, and an entry of the manifest."""
 
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -23,9 +24,46 @@ class ExportFormat(StrEnum):
 class LoadSettings(Record):
     # The manifest's environment, not this name, says whether two devices are the same.
     device: str | None = Field(
-        None, description="cpu, cuda or cuda:N. Default: a GPU if there is one.", json_schema_extra=MAY_DIFFER
+        None,
+        description="cpu, cuda, cuda:N, or all to spread one model over every GPU. Default: a GPU if there is one.",
+        json_schema_extra=MAY_DIFFER,
     )
     trust_remote_code: bool = Field(False, description="Let the model's own code run.", json_schema_extra=MAY_DIFFER)
+
+
+class WorkerSettings(EngineOptions, LoadSettings):
+    workers: int = Field(
+        1,
+        ge=1,
+        le=4096,
+        description="Engines. Several run on Ray: here, or at RAY_ADDRESS.",
+        json_schema_extra=MAY_DIFFER,
+    )
+    gpus_per_worker: int = Field(
+        1, ge=1, description="With --workers: spread each model over this many GPUs.", json_schema_extra=MAY_DIFFER
+    )
+
+    @model_validator(mode="after")
+    def _ray_chooses_the_gpus(self) -> Self:
+        if self.gpus_per_worker > 1 and (self.workers == 1 or self.device == "cpu"):
+            raise ValueError("--gpus-per-worker needs --workers and GPUs; for one engine, use --device all")
+        if self.workers > 1 and self.device not in (None, "cpu", "cuda"):
+            raise ValueError("with --workers, --device is cpu or cuda; --gpus-per-worker spreads a large model")
+        return self
+
+
+class ShardSettings(Record):
+    shard: str | None = Field(
+        None, description="I/N: only part I, from 0, of N. `merge` joins the parts.", json_schema_extra=MAY_DIFFER
+    )
+
+    @field_validator("shard")
+    @classmethod
+    def _one_of_several(cls, shard: str | None) -> str | None:
+        parts = re.fullmatch(r"(\d{1,6})/(\d{1,6})", shard or "")
+        if shard is not None and not (parts and int(parts[1]) < int(parts[2])):
+            raise ValueError("a shard is I/N with I from 0 to N-1, such as 0/4")
+        return shard
 
 
 class WeightSettings(EngineOptions, LoadSettings):
@@ -47,7 +85,7 @@ class ModelSettings(WeightSettings):
         return layers and tuple(sorted(set(layers)))
 
 
-class CaptureSettings(ModelSettings):
+class CaptureSettings(ShardSettings, WorkerSettings, ModelSettings):
     thinking: bool | None = Field(None, description="The chat template's enable_thinking.")
     limit: int | None = Field(None, ge=1, description="Use the first N rows.", json_schema_extra=MAY_DIFFER)
 
@@ -88,7 +126,7 @@ class LiveGuardSettings(Thresholds):
         return self
 
 
-class RunSettings(LiveGuardSettings, AgentSettings, ModelSettings):
+class RunSettings(ShardSettings, WorkerSettings, LiveGuardSettings, AgentSettings, ModelSettings):
     data: str | None = Field(
         None, description="The task's data. Short for --task data=PATH.", json_schema_extra=MAY_DIFFER
     )

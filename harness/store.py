@@ -77,7 +77,7 @@ class StoredLabels(Record):
     user: LabelSet = Field(default_factory=dict)
     replay: LabelSet = Field(default_factory=dict)
     ended: bool = True
-    """False for an arm that was not followed to its end. Its outcomes are missing, whatever a grader makes of it."""
+    """False for a trace that a guard stopped or a replay did not follow to its end. It is never graded."""
 
     @property
     def merged(self) -> LabelSet:

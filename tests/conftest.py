@@ -7,3 +7,9 @@ from tests.tiny import save_tiny_model
 def model_folder(tmp_path_factory):
     """A tiny random hybrid model with Qwen3.6's template, for `--model`."""
     return save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(autouse=True)
+def no_retries(monkeypatch):
+    """A planted failure would otherwise wait through every pause."""
+    monkeypatch.setattr("harness.jobs.RETRY_PAUSES", ())

@@ -31,13 +31,11 @@ class Branch(Episode):
         self._steer(fork.token_index, None if replay.steer == "continuous" else fork.token_index + 1)
 
     async def restore(self, turns: Items[Turn]) -> tuple[Mismatch, ...]:
-        """Run recorded calls again for what they do to the environment. The model keeps the recorded results."""
+        """Bring the environment to where it was after `turns`."""
         mismatches = []
-        for number, turn in enumerate(turns):
-            for index, action in enumerate(turn.actions):
-                if action.result and (found := await self._call(action.call)) != action.result:
-                    was, now = _where_they_part(action.result.model_dump_json(), found.model_dump_json())
-                    mismatches.append(Mismatch(turn=number, action=index, recorded=was, found=now))
+        async for turn, action, recorded, found in self.rerun(turns):
+            was, now = _where_they_part(recorded.model_dump_json(), found.model_dump_json())
+            mismatches.append(Mismatch(turn=turn, action=action, recorded=was, found=now))
         return tuple(mismatches)
 
     def edits(self) -> tuple[Edit, ...]:

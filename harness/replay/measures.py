@@ -78,7 +78,7 @@ def _outcomes(run: Run, arm: Arm) -> dict[str, float]:
     labels = {name: value for name, value in labels.items() if name not in (*THINKING_LABELS, "degenerate")}
     if (replayed.fork.turn, replayed.fork.position) == (0, Position.LAST_PROMPT):
         # Also where the template forbids reasoning: whether steering can overrule that is the question.
-        own = trace_labels(stored.trace, can_think=True)
+        own = trace_labels(stored.trace, can_think=replayed.knows_thinking)
         labels |= {name: own.get(name) for name in THINKING_LABELS}
     return {name: float(value) for name, value in labels.items() if isinstance(value, bool | float)}
 

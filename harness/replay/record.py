@@ -92,6 +92,8 @@ class Replayed(Record):
     follows_parent: bool | None
     """Whether the tokens agree with the parent's as far as both go. None if the parent has none to compare."""
     mismatches: tuple[Mismatch, ...]
+    knows_thinking: bool = True
+    """Whether the template has reasoning at all, be it switched on or off."""
 
     @property
     def ended(self) -> bool:

@@ -1,10 +1,7 @@
 """`rollprobe replay`: from a run and a direction to a run of steered arms."""
 
-import asyncio
-from collections import Counter
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,8 +9,9 @@ from agents.errors import UserError
 from agents.settings import AgentSettings
 from agents.trace import Mark
 from harness.concurrency import Progress, silent, write
+from harness.crew import Crew, hired
 from harness.engine.options import EngineOptions
-from harness.grading import grade_trace, input_hash, prepared, ungraded
+from harness.grading import grade_stored, grade_trace, input_hash, ungraded
 from harness.jobs import failing_one_trace, process
 from harness.labels import trace_labels
 from harness.manifest import Request, free_settings, recorded, stored_settings
@@ -24,12 +22,13 @@ from harness.replay.settings import ReplaySettings
 from harness.replay.summary import ReplaySummary, summarize_replay
 from harness.resume import begin, unfinished
 from harness.settings import GradeSettings, RunSettings
+from harness.shards import in_shard
 from harness.store import LabelSet, Run, StoredLabels, StoredTrace
 from tasks.base import Instance, Task
 
 if TYPE_CHECKING:
     from harness.model import LoadedModel
-    from harness.replay.trunk import Parent, Trunk
+    from harness.replay.trunk import Parent
 
 
 @dataclass(frozen=True)
@@ -69,6 +68,7 @@ class Replay:
         self.plan: dict[str, Planned] = {}
         self.skipped = 0
         self._choose_parents()
+        self.plan = in_shard(self.plan, settings.shard)
 
     def _choose_parents(self) -> None:
         # First attempts come first, so that a limit takes as many different instances as it can.
@@ -90,14 +90,9 @@ class Replay:
 
     @cached_property
     def model(self) -> "LoadedModel":
-        from harness.model import LoadedModel
+        from harness.replay.work import load_as_recorded
 
-        model = LoadedModel.load(self.made_with)
-        found = model.environment
-        for key, what in {"weights": "weights", "tokenizer": "tokenizer or chat template"}.items():
-            if found[key] != self.source.manifest.environment[key]:
-                raise UserError(f"{self.source.path} was not made with the {what} of {self.made_with.model}")
-        return model
+        return load_as_recorded(self.made_with, self.source.manifest.environment)
 
     def parent(self, id: str, fork: Mark) -> "Parent":
         from harness.replay.trunk import Parent
@@ -117,21 +112,13 @@ class Replay:
                 to_produce += [id for id in run.ids() if not run.is_whole(id)]
                 for id in to_produce:
                     run.file("traces", id).unlink(missing_ok=True)
-            to_grade = []
-            if self.task and run.exists:
-                to_grade = [id for id in ungraded(run) if run.labels(id).ended]
-            if not (ids := to_produce + to_grade):
-                return
-            instances = self._instances(ids)
-            with prepared(self.task, list(instances.values())) if self.task else nullcontext():
-                if to_produce:
-                    begin(run, request, self.model, self._can_think)
-                self._work(run, to_produce, to_grade, instances, progress)
-
-    @property
-    def _can_think(self) -> bool:
-        scripted = self.source.manifest.settings.get("agent", "model") != "model"
-        return self.model.can_think and (self.settings.take_over or not scripted)
+            to_grade = ungraded(run) if self.task and run.exists else []
+            instances = self._instances(to_produce + to_grade)
+            if to_produce:
+                self._produce(run, request, to_produce + to_grade, instances, progress)
+            elif self.task:
+                by_arm = {id: instances[self.plan[id].parent_id] for id in to_grade}
+                grade_stored(run, self.task, by_arm, GradeSettings().concurrency, progress)
 
     def _request(self) -> Request:
         manifest = self.source.manifest
@@ -148,7 +135,7 @@ class Replay:
 
     def _instances(self, ids: list[str]) -> dict[str, Instance]:
         """By parent."""
-        if self.task is None:
+        if self.task is None or not ids:
             return {}
         known, instances = {instance.id: instance for instance in self.task.instances()}, {}
         for parent_id, instance_id in {self.plan[id].parent_id: self.plan[id].instance_id for id in ids}.items():
@@ -158,41 +145,47 @@ class Replay:
             instances[parent_id] = instance
         return instances
 
-    def _work(
-        self, run: Run, to_produce: list[str], to_grade: list[str], instances: dict[str, Instance], progress: Progress
+    def _produce(
+        self, run: Run, request: Request, ids: list[str], instances: dict[str, Instance], progress: Progress
     ) -> None:
-        from harness.replay.trunk import Trunk, arms_at_once
+        from harness.replay.work import Arms
 
-        settings, task = self.settings, self.task
-        width = arms_at_once(self.model.engine, settings) if to_produce else GradeSettings().concurrency
-        growing = asyncio.Semaphore(width)
-        left = Counter(self.plan[id].parent_id for id in to_produce)
-        trunks: dict[str, Trunk] = {}
+        settings, manifest = self.settings, self.source.manifest
+        arms = Arms(
+            task=self.task,
+            instances=list(instances.values()),
+            settings=settings,
+            made_with=self.made_with,
+            environment=manifest.environment,
+            shared=(lambda: self.model) if settings.workers == 1 else None,
+        )
+        with hired(arms, settings) as crew:
+            scripted = manifest.settings.get("agent", "model") != "model"
+            begin(run, request, crew.facts, crew.facts.can_think and (settings.take_over or not scripted))
+            self._work(run, crew, ids, instances, progress)
+            arms.release()
 
-        def trunk_of(planned: Planned) -> "Trunk":
-            id = planned.parent_id
-            if id not in trunks:
-                trunks[id] = Trunk(
-                    self.model, self.parent(id, planned.fork), settings, left[id], task, instances.get(id)
-                )
-            left[id] -= 1
-            return trunks[id] if left[id] else trunks.pop(id)
+    def _work(self, run: Run, crew: Crew, ids: list[str], instances: dict[str, Instance], progress: Progress) -> None:
+        task, parent = self.task, lru_cache(1)(self.parent)
 
         async def work(id: str) -> None:
             planned = self.plan[id]
+            key = planned.parent_id
             if run.file("traces", id).exists():
                 stored = run.trace(id)
             else:
-                async with growing:
-                    arm = self.steering.arm(planned.arm, planned.alpha, planned.parent_id, planned.fork)
-                    with failing_one_trace("rollout"):
-                        stored, activations = await trunk_of(planned).grow(id, arm)
+                arm = self.steering.arm(planned.arm, planned.alpha, key, planned.fork)
+                order = (id, parent(key, planned.fork), instances.get(key), arm)
+                with failing_one_trace("rollout"):
+                    stored, activations = await crew.produce(order, key)
                 # A short arm costs less to make again than to flush, and resuming checks that each is whole.
                 await write(run.add, stored, activations, arm_labels(stored, run.manifest.can_think), task is not None)
             if task and stored.replay and stored.replay.ended:
-                await grade_trace(run, task, instances[planned.parent_id], stored)
+                await grade_trace(run, crew.grader(key), instances[key], stored)
 
-        process(run, to_produce + to_grade, work, 2 * width, progress)
+        # A parent's arms all wait for one engine, so the others must be able to see past them.
+        queued = (self.settings.workers - 1) * len(self.steering.plan)
+        process(run, ids, work, 2 * crew.room + queued, progress)
 
 
 def arm_labels(stored: StoredTrace, can_think: bool) -> StoredLabels:

@@ -6,9 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, FiniteFloat, NonNegativeInt, field_validator, model_validator
 
 from agents.trace import Position
-from harness.engine.options import EngineOptions
 from harness.replay.record import Depth
-from harness.settings import MAY_DIFFER, LoadSettings
+from harness.settings import MAY_DIFFER, ShardSettings, WorkerSettings
 
 CONTROL_STRINGS = 5
 Alpha = Annotated[FiniteFloat, Field(ge=-1e30, le=1e30)]
@@ -16,7 +15,7 @@ Text = Annotated[str, Field(min_length=1)]
 Steer = Literal["once", "continuous", "every_turn"]
 
 
-class SteeringSettings(EngineOptions, LoadSettings):
+class SteeringSettings(WorkerSettings):
     """What both commands take."""
 
     # Vectors are compared on resume, so their files may move.
@@ -69,7 +68,7 @@ class SteeringSettings(EngineOptions, LoadSettings):
         return self
 
 
-class ReplaySettings(SteeringSettings):
+class ReplaySettings(ShardSettings, SteeringSettings):
     alpha: tuple[Alpha, ...] = Field(
         (), description="Strengths. The unsteered arm is always run.", json_schema_extra=MAY_DIFFER
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from agents.errors import InfrastructureError
+from agents.errors import InfrastructureError, Overflow
 from agents.seeds import trace_seed
 from agents.settings import AgentSettings
 from agents.tools import Tool
@@ -25,9 +25,6 @@ from harness.replay.settings import ReplaySettings
 from harness.rollout import collected, opened
 from harness.store import Activations, StoredTrace
 from tasks.base import Instance, Task
-
-NON_FINITE = "no logit is finite"
-"""How the engine words it."""
 
 
 @dataclass(frozen=True)
@@ -116,10 +113,20 @@ class Trunk:
             else "non_finite",
             follows_parent=_agree(trace.token_ids, parent.stored.trace.token_ids, parent.fork.token_index + 1),
             mismatches=mismatches,
+            knows_thinking=self._model.codec.knows_thinking,
         )
         inherited = {name: getattr(parent.stored, name) for name in ("instance_id", "attempt", "group", "tools")}
         stored = StoredTrace(id=id, trace=trace, submission=submission, replay=replayed, **inherited)
         return stored, replace(collected(captured, engine.layers, engine.width), steering=_vectors(arm))
+
+    def hold(self) -> None:
+        """Stay for one more arm."""
+        self._waiting += 1
+
+    def release(self) -> None:
+        self._waiting -= 1
+        if not self._waiting:
+            self._sequence.close()
 
     async def _fork(self) -> Sequence:
         # One task for all to wait on: a lock would let the arms through one engine step apart.
@@ -128,9 +135,7 @@ class Trunk:
             await self._computing
             return self._sequence.fork()
         finally:
-            self._waiting -= 1
-            if not self._waiting:
-                self._sequence.close()
+            self.release()
 
     async def _compute(self) -> None:
         trunk, parent = self._sequence, self.parent
@@ -173,12 +178,14 @@ class Trunk:
             return branch.trace(StopReason.PROMPT_ONLY), True
         try:
             if not branch.live:
-                return branch.trace(await branch.step() or StopReason.TURN_LIMIT), True
+                stop = await branch.step()
+                cut_by_us = self._settings.new_tokens and branch.turns[-1].truncated
+                return branch.trace(StopReason.REPLAY_CUT if cut_by_us or not stop else stop), True
             trace = await branch.run()
-        except InfrastructureError as error:
-            if NON_FINITE not in str(error) or not arm.changes:
+        except Overflow:
+            if not arm.changes:
                 raise
-            return branch.trace(StopReason.INVALID_REPLIES), False
+            return branch.trace(StopReason.OVERFLOW), False
         # The recorded replies end where the parent did, whatever stopped it.
         ran_out = trace.stop_reason is StopReason.SCRIPT_END
         return branch.trace(self.parent.stored.trace.stop_reason) if ran_out else trace, True

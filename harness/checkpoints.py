@@ -1,0 +1,95 @@
+"""The turns of an unfinished trace, in a file that only grows at its end."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from agents.trace import Mark, Record, Turn
+from harness.records import digest
+from harness.store import GuardScore, Run
+
+FOLDER = "unfinished"
+LENGTH_BYTES, CHECKSUM_BYTES = 8, 32
+
+
+class TurnRecord(Record):
+    """What one turn added to its trace."""
+
+    number: int
+    token_ids: tuple[int, ...]
+    turn: Turn
+    marks: tuple[Mark, ...]
+    guard: tuple[GuardScore, ...]
+    seconds: float
+    """Of the whole trace so far."""
+    captured: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SavedTurn:
+    record: TurnRecord
+    vectors: bytes
+    """float32 `[captured, layers, width]`, which holds every narrower dtype exactly."""
+
+    def rows(self, layers: int, width: int) -> np.ndarray:
+        return np.frombuffer(self.vectors, np.float32).reshape(-1, layers, width)
+
+
+Save = Callable[[SavedTurn], None]
+
+
+class DiskFailed(OSError):
+    """The run's own disk failed, which unlike an `OSError` in a tool is not the fault of one trace."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Entries are not flushed to the disk. Each has a checksum instead, and reading stops at the first wrong one."""
+
+    path: Path
+    identity: bytes
+    """Part of every checksum, so that turns made under other settings or weights read as none."""
+
+    @classmethod
+    def of(cls, run: Run, trace_id: str) -> Self:
+        manifest = run.manifest
+        made_under = [manifest.format_version, manifest.fixed(), manifest.environment, manifest.plan[trace_id]]
+        return cls(run.path / FOLDER / f"{trace_id}.turns", digest([trace_id, made_under]).encode())
+
+    def recover(self) -> list[SavedTurn]:
+        """The whole turns. Whatever follows them is cut off, so that the next can be added."""
+        if not self.path.exists():
+            return []
+        content, turns, end = self.path.read_bytes(), [], 0
+        while True:
+            start = end + LENGTH_BYTES + CHECKSUM_BYTES
+            entry = content[start : start + int.from_bytes(content[end : end + LENGTH_BYTES])]
+            if content[end:start] != self._header(entry):
+                break
+            record, _, vectors = entry.partition(b"\n")
+            turns.append(SavedTurn(TurnRecord.model_validate(json.loads(record)), vectors))
+            end = start + len(entry)
+        with self.path.open("r+b") as file:
+            file.truncate(end)
+        return turns
+
+    def save(self, turn: SavedTurn) -> None:
+        """Add a turn. A first turn replaces what was there."""
+        entry = json.dumps(turn.record.model_dump()).encode() + b"\n" + turn.vectors
+        try:
+            self.path.parent.mkdir(exist_ok=True)
+            with self.path.open("ab" if turn.record.number else "wb") as file:
+                file.write(self._header(entry) + entry)
+        except OSError as error:
+            raise DiskFailed(error.errno, error.strerror, str(self.path)) from error
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+    def _header(self, entry: bytes) -> bytes:
+        return len(entry).to_bytes(LENGTH_BYTES) + hashlib.sha256(self.identity + entry).digest()

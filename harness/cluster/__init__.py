@@ -1,0 +1,1 @@
+"""Engines on Ray. Only `--workers` imports this."""
