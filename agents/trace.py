@@ -31,6 +31,7 @@ class StopReason(StrEnum):
     SCRIPT_END = "script_end"
     GUARD = "guard"
     PROMPT_ONLY = "prompt_only"
+    IMPORTED = "imported"
     REPLAY_CUT = "replay_cut"
     """A replay followed the arm no further."""
     OVERFLOW = "overflow"
@@ -44,7 +45,8 @@ class Call(Record):
 
 class ToolResult(Record):
     output: str
-    ok: bool = True
+    ok: bool | None = True
+    """None if an imported trace does not say."""
     final: bool = False
     """The agent has handed in its work: the trace ends here."""
 

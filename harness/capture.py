@@ -33,6 +33,19 @@ if TYPE_CHECKING:
 WORDS = {"true": True, "yes": True, "false": False, "no": False, "": None}
 
 
+def label_value(label: Any) -> bool | float | None:
+    """A label as people write it in a file."""
+    if isinstance(label, str):
+        label = WORDS.get(label.strip().lower(), label)
+    try:
+        number = math.nan if label is None else float(label)
+    except (TypeError, ValueError, OverflowError):
+        number = math.inf
+    if math.isinf(number):
+        raise ValueError("a label is true/false, yes/no, a number, or empty")
+    return None if math.isnan(number) else bool(number) if number in (0, 1) else number
+
+
 class Prompt(BaseModel):
     """A row of a prompts file. Other columns are ignored."""
 
@@ -67,15 +80,7 @@ class PromptRow(Prompt):
     @field_validator("label", mode="before")
     @classmethod
     def _one_spelling(cls, label: Any) -> bool | float | None:
-        if isinstance(label, str):
-            label = WORDS.get(label.strip().lower(), label)
-        try:
-            number = math.nan if label is None else float(label)
-        except (TypeError, ValueError, OverflowError):
-            number = math.inf
-        if math.isinf(number):
-            raise ValueError("a label is true/false, yes/no, a number, or empty")
-        return None if math.isnan(number) else bool(number) if number in (0, 1) else number
+        return label_value(label)
 
     @field_validator("group")
     @classmethod

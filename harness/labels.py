@@ -22,6 +22,9 @@ def trace_labels(trace: Trace, can_think: bool) -> LabelSet:
     """The labels that every task's traces get. The thinking labels describe the first reply."""
     if trace.stop_reason is StopReason.PROMPT_ONLY:
         return {}
+    tool_ok = tuple(a.result.ok if a.result else None for turn in trace.turns for a in turn.actions)
+    if trace.stop_reason is StopReason.IMPORTED:
+        return {"tool_ok": tool_ok} if any(ok is not None for ok in tool_ok) else {}
     first = trace.turns[0] if can_think and trace.turns else None
     played_out = trace.stop_reason not in (StopReason.GUARD, StopReason.REPLAY_CUT, StopReason.OVERFLOW)
     return {
@@ -29,7 +32,7 @@ def trace_labels(trace: Trace, can_think: bool) -> LabelSet:
         "hit_turn_limit": trace.stop_reason is StopReason.TURN_LIMIT if played_out else None,
         "has_think_v1": _reasoned(first) if first else None,
         "think_closed": _closed(first) if first else None,
-        "tool_ok": tuple(a.result.ok if a.result else None for turn in trace.turns for a in turn.actions),
+        "tool_ok": tool_ok,
     }
 
 

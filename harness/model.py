@@ -56,9 +56,12 @@ class LoadedModel:
         return cls(Engine(weights, sorted({*layers, *more_layers}), settings), codec, _commit(settings))
 
     @classmethod
-    def for_capture(cls, settings: AssessSettings, layers: Iterable[int]) -> Self:
+    def for_capture(
+        cls, settings: RunSettings | CaptureSettings | AssessSettings, layers: Iterable[int] | None
+    ) -> Self:
         """A model that cannot sample: each pass stops at the deepest of `layers`."""
         codec, weights = load_codec(settings), load_weights(settings)
+        layers = layers or default_layers(weights.config.num_hidden_layers)
         return cls(Engine(weights, sorted(layers), settings, capture_only=True), codec, _commit(settings))
 
     @property

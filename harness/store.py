@@ -44,6 +44,16 @@ class GuardScore(Record):
     action: str
 
 
+class Imported(Record):
+    """Where a trace that was tokenised again came from."""
+
+    format: str
+    source: str
+    id: str
+    fence: str | None
+    """What opens a command, where the agent wrote commands in its text."""
+
+
 class StoredTrace(Record):
     id: str
     instance_id: str
@@ -54,6 +64,7 @@ class StoredTrace(Record):
     submission: Submission = Field(default_factory=dict)
     guard: tuple[GuardScore, ...] = ()
     replay: Replayed | None = None
+    imported: Imported | None = None
     activations_sha256: str = ""
     """Filled in by the store."""
 

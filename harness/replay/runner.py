@@ -59,7 +59,7 @@ class Replay:
         if source.manifest.replay is not None:
             raise UserError(f"{path} is itself a replay; replay the run that it came from")
         if source.manifest.task is None and settings.depth == "episode":
-            settings = settings.model_copy(update={"depth": "turn"})  # a plain prompt has one reply and no grader
+            settings = settings.model_copy(update={"depth": "turn"})  # without a task there are no tools and no grader
         self.settings, self.steering = settings, Steering(source, settings)
         self.task = (task or stored_task(source.manifest, settings.task)) if settings.depth == "episode" else None
         layers = tuple(sorted({*source.manifest.layers, *self.steering.layers}))
@@ -126,6 +126,7 @@ class Replay:
         found = {"run": str(self.source.path.resolve()), "skipped": self.skipped, "vectors": self.steering.fingerprint}
         return Request(
             task=manifest.task,
+            retokenised=manifest.retokenised,
             settings=manifest.settings,
             task_settings=manifest.task_settings,
             replay=recorded(self.settings) | site | found,
@@ -161,7 +162,8 @@ class Replay:
         )
         with hired(arms, settings) as crew:
             scripted = manifest.settings.get("agent", "model") != "model"
-            begin(run, request, crew.facts, crew.facts.can_think and (settings.take_over or not scripted))
+            free_to_think = not request.retokenised and (settings.take_over or not scripted)
+            begin(run, request, crew.facts, crew.facts.can_think and free_to_think)
             self._work(run, crew, ids, instances, progress)
             arms.release()
 
