@@ -59,15 +59,21 @@ class Transcriber:
         self._between = lru_cache(_REMEMBERED)(lambda key: codec.continuation(json.loads(key), codec.end_id))
         self._turn = lru_cache(_REMEMBERED)(lambda key: self._lay_out(*json.loads(key)))
 
-    def trace(self, messages: Sequence[Message], tools: Sequence[Schema] = (), examples: int = 0) -> Trace:
+    def trace(
+        self, messages: Sequence[Message], tools: Sequence[Schema] = (), examples: int = 0, *, fenced: bool = False
+    ) -> Trace:
         """The first `examples` assistant messages are worked examples inside the opening; each later one is a turn.
 
         Unless it ends with a reply, the trace ends with the next turn's prompt, which has its `last_prompt` mark.
+        `fenced` says that the agent had no tools and wrote its commands as text, so a call's marker is only text.
         """
         chat = normalised(messages)
         if not all(isinstance(tool, dict) and isinstance(bare_schema(tool).get("name"), str) for tool in tools):
             raise UserError("each tool must be a JSON schema with a `name`")
         places = [*[n for n, message in enumerate(chat) if message["role"] == "assistant"][examples:], len(chat)]
+        calling = (chat[n].get("tool_calls") or (CALL_OPEN in chat[n]["content"] and not fenced) for n in places[:-1])
+        if not tools and any(calling):
+            raise UserError("the conversation has tool calls, so it needs the `tools` that the model was offered")
         opening = chat[: places[0]]
         tokens = list(self._opening(json.dumps([opening, tools])))
         turns: list[Turn] = []
@@ -93,12 +99,12 @@ class Transcriber:
     def _lay_out(
         self, message: dict[str, Any], after: list[dict[str, Any]], tools: list[Schema], start: int
     ) -> tuple[list[int], Layout, Turn]:
-        codec, ids = self.codec, self._reply(message)
+        codec, ids = self.codec, self._reply(message, bool(tools))
         reply = parse_reply(codec.reply_text(ids), tools, in_thinking=codec.opens_thinking)
-        if not tools and (message.get("tool_calls") or CALL_OPEN in message["content"]):
-            raise UserError("the conversation has tool calls, so it needs the `tools` that the model was offered")
         layout = layout_of(codec, ids, start, len(reply.calls))
-        results = [ToolResult(output=result["content"]) for result in _results(message, after)]
+        answers = _results(message, after)[: len(reply.calls)]
+        results = [ToolResult(output=answer["content"]) if answer else None for answer in answers]
+        others = [other["content"] for other in after if not any(other is answer for answer in answers)]
         turn = Turn(
             start=start,
             end=layout.end,
@@ -108,27 +114,33 @@ class Transcriber:
             content=reply.content,
             actions=tuple(
                 Action(call=Call(name=call.name, arguments=call.arguments), result=result)
-                for call, result in zip_longest(reply.calls, results[: len(reply.calls)])
+                for call, result in zip_longest(reply.calls, results)
             ),
-            error=reply.error,
+            error=reply.error if tools else None,
+            feedback="\n".join(others) or None,
         )
         return ids, layout, turn
 
-    def _reply(self, message: dict[str, Any]) -> list[int]:
+    def _reply(self, message: dict[str, Any], has_tools: bool) -> list[int]:
         codec, vocabulary = self.codec, self.codec.vocabulary
         content, calls = message["content"], calls_of(message)
         reasoning = message.get("reasoning_content") or message.get("reasoning")
         head, ids = "", list[int]()
+        # A raw reply's own markers stay markers. No other control token can be written.
+        markers = {CALL_OPEN, CALL_CLOSE} if has_tools and not calls else set()
         if reasoning and codec.may_think:
             thought = vocabulary.quote(str(reasoning).strip())
             head = f"{THINK_OPEN}\n" * (not codec.opens_thinking) + f"{thought}\n{THINK_CLOSE}\n\n"
         elif THINK_CLOSE in content or content.startswith(THINK_OPEN):
             content = re.sub(f"^{THINK_OPEN}\n?", "", content) if codec.opens_thinking else content
+            markers |= {THINK_OPEN, THINK_CLOSE}
         else:
             ids = self._forced(Call(name="any", arguments={}))[0]
-        # A raw reply's own markers stay markers. No other control token can be written.
-        parts = _MARKERS.split(content)
-        text = "".join(part if number % 2 else vocabulary.quote(part) for number, part in enumerate(parts))
+        text = ""
+        for part in _MARKERS.split(content):
+            text += part if part in markers else vocabulary.quote(part)
+            if part == THINK_CLOSE:
+                markers -= {THINK_OPEN, THINK_CLOSE}
         if calls and content.strip():
             text = text.rstrip() + "\n" * (1 + codec.writes_xml)
         ids += vocabulary.encode(head + text)
@@ -143,10 +155,11 @@ class Transcriber:
         return ids[:marker], ids[marker:-1]
 
 
-def _results(message: dict[str, Any], after: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """In the order of the calls, where ids say so."""
-    order = [call.get("id") for call in message.get("tool_calls", ())]
+def _results(message: dict[str, Any], after: list[dict[str, Any]]) -> Sequence[dict[str, Any] | None]:
+    """One for each call where ids say which, with None for a call that got none. Otherwise as they came."""
+    order = [str(call.get("id")) for call in message.get("tool_calls", ())]
     results = [result for result in after if result["role"] == "tool"]
-    if all(result.get("tool_call_id", ...) in order for result in results):
-        results.sort(key=lambda result: order.index(result["tool_call_id"]))
+    by_id = {str(result.get("tool_call_id", ...)): result for result in results}
+    if len(by_id) == len(results) and by_id.keys() <= set(order):
+        return [by_id.get(id) for id in order]
     return results

@@ -36,7 +36,8 @@ def trajectory(manifest: Manifest, stored: StoredTrace, labels: LabelSet) -> dic
             "total_steps": len(steps),
         },
         "extra": stored.model_dump(include={"instance_id", "attempt", "group"})
-        | {"stop_reason": trace.stop_reason, "labels": labels}
+        | {"stop_reason": trace.stop_reason, "labels": labels, "retokenised": manifest.retokenised}
+        | ({"imported": stored.imported.model_dump()} if stored.imported else {})
         | ({"replay": stored.replay.model_dump(mode="json")} if stored.replay else {}),
     }
 
@@ -47,8 +48,10 @@ def _opening_step(message: Message) -> dict[str, Any]:
         "source": SOURCES.get(str(message["role"]), "user"),
         "message": content if isinstance(content, str) else json.dumps(content),
     }
-    # An assistant message in the opening is a worked example, not something the model did.
-    return step | {"is_copied_context": True, "extra": {"message": message}} if step["source"] == "agent" else step
+    if message["role"] not in ("assistant", "tool"):
+        return step
+    # A reply or a result in the opening is part of a worked example, not something the model did.
+    return step | {"is_copied_context": True, "extra": {"message": message}}
 
 
 def _agent_step(number: int, turn: Turn, token_ids: tuple[int, ...]) -> dict[str, Any]:

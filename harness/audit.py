@@ -8,16 +8,14 @@ from statistics import median
 
 import numpy as np
 
-from agents.codec import ChatCodec
 from agents.errors import UserError
-from agents.positions import marks_of
-from agents.trace import Mark, Position, Record, StopReason
+from agents.trace import Mark, Record
 from harness.concurrency import Progress, silent
 from harness.engine.loading import fingerprint
-from harness.manifest import stored_settings
+from harness.manifest import RECAPTURING, stored_settings
+from harness.marks import captured_positions, expected_marks
 from harness.model import load_codec, load_weights, tokenizer_hash
 from harness.recompute import Tolerance, compare
-from harness.replay.record import with_fork
 from harness.settings import AuditSettings, CaptureSettings, RunSettings
 from harness.store import Run, StoredTrace
 
@@ -63,14 +61,14 @@ def audit_run(path: str | Path, settings: AuditSettings | None = None, progress:
     codec = load_codec(recorded)
     if tokenizer_hash(codec) != run.manifest.environment["tokenizer"]:
         raise UserError(f"the tokenizer or chat template of {recorded.model} is not the one that made {run.path}")
-    positions = recorded.positions if isinstance(recorded, RunSettings) else tuple(Position)
+    positions = captured_positions(run.manifest)
 
     problems, intact, marks = [], [], 0
     for number, id in enumerate(ids, 1):
         try:
             stored = run.trace(id)
             run.labels(id)
-            found = list(_check(run, stored, _expected_marks(stored, codec, positions)))
+            found = list(_check(run, stored, expected_marks(stored, codec, positions)))
         except UserError as error:
             problems.append(str(error))
         else:
@@ -81,6 +79,8 @@ def audit_run(path: str | Path, settings: AuditSettings | None = None, progress:
         progress(number, len(ids) + min(settings.sample, len(ids)))
     if absent := sorted(run.manifest.plan.keys() - {*ids, *failed}):
         problems.append(f"{len(absent)} planned traces are missing, such as {absent[0]}; resume the run")
+    if problems and (run.path / RECAPTURING).exists():
+        problems.insert(0, "a recapture was interrupted; run it again before anything else")
     if not marks and not problems:
         problems.append("the run holds no captures")
 
@@ -96,22 +96,6 @@ def audit_run(path: str | Path, settings: AuditSettings | None = None, progress:
         max_error=max(errors, default=None),
         problems=(*problems, *wrong),
     )
-
-
-def _expected_marks(stored: StoredTrace, codec: ChatCodec, positions: tuple[Position, ...]) -> tuple[Mark, ...]:
-    trace, replayed = stored.trace, stored.replay
-    if trace.stop_reason is not StopReason.PROMPT_ONLY:
-        marks = marks_of(codec, trace.token_ids, trace.turns, positions)
-    elif replayed:
-        marks = ()
-    else:
-        marks = (Mark(position=Position.LAST_PROMPT, turn=0, token_index=len(trace.token_ids) - 1),)
-    if replayed is None:
-        return marks
-    marks = with_fork(marks, replayed.fork, replayed.depth)
-    # An arm holds nothing from before its fork, nor the vectors that steering made overflow.
-    overflowed = set(marks) - set(trace.marks) if replayed.degenerate == "non_finite" else set()
-    return tuple(mark for mark in marks if mark.token_index >= replayed.fork.token_index and mark not in overflowed)
 
 
 def _check(run: Run, stored: StoredTrace, expected: tuple[Mark, ...]) -> Iterator[str]:

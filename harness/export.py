@@ -22,6 +22,7 @@ TRACE_COLUMNS = {
     "token_ids": pa.list_(pa.int64()),
     "stop_reason": pa.string(),
     "turns": pa.int64(),
+    "retokenised": pa.bool_(),
 }
 REPLAY_COLUMNS = {"parent_id": pa.string(), "alpha": pa.float64(), "arm": pa.string()}
 TRACES_PER_ROW_GROUP = 64
@@ -91,7 +92,8 @@ def _write_traces(run: Run, ids: list[str], path: Path) -> None:
                 for s in traces
             ]
             replays = ([getattr(s.replay, name) for s in traces] for name in of_replay)
-            columns = [*zip(*rows, strict=True), *replays, *(column[part] for column in labels.values())]
+            retokenised = [run.manifest.retokenised] * len(rows)
+            columns = [*zip(*rows, strict=True), retokenised, *replays, *(column[part] for column in labels.values())]
             writer.write_table(pa.table(dict(zip(schema.names, columns, strict=True)), schema))
 
 

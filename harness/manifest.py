@@ -9,7 +9,6 @@ from pydantic import BaseModel, Field
 
 from agents.trace import Record
 from harness.engine.options import EngineOptions
-from harness.imports.settings import ImportSettings
 from harness.records import as_json, validated
 from harness.settings import CaptureSettings, RunSettings
 from probing.changes import differences
@@ -93,7 +92,9 @@ def stored_settings(
     values = manifest.settings | alone | dict(here) | {"dtype": dtype or manifest.environment["dtype"]}
     values |= {"model": model, "revision": None} if model else {"revision": manifest.revision}
     if manifest.task is None:
-        return validated(ImportSettings if manifest.retokenised else CaptureSettings, values, "the run's settings")
+        if manifest.retokenised:
+            values = {name: value for name, value in values.items() if name in CaptureSettings.model_fields}
+        return validated(CaptureSettings, values, "the run's settings")
     return validated(RunSettings, values | {"agent": "model", "script": None}, "the run's settings")
 
 

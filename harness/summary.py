@@ -45,6 +45,11 @@ class Summary(Record):
     task: str | None
     data: str | None
     model: str
+    retokenised: bool
+    """The traces were imported as text and tokenised again."""
+    left_out: tuple[str, ...]
+    """Why each trace that could not be imported was left out."""
+    layers: tuple[int, ...]
     planned: int
     traces: int
     ungraded: int
@@ -54,13 +59,19 @@ class Summary(Record):
     """Infrastructure errors, by trace. They are in no label's counts."""
 
     def __str__(self) -> str:
-        source = f"{self.task or 'prompts'}{f' ({self.data})' if self.data else ''}"
+        kind = self.task or ("imported text" if self.retokenised else "prompts")
+        source = f"{kind}{f' ({self.data})' if self.data else ''}"
         lines = [
             f"{self.run}: {self.traces} of {self.planned} traces of {source} by {self.model}",
             "Stop reasons: " + ", ".join(f"{reason} {count}" for reason, count in self.stop_reasons.items()),
         ]
         width = max(map(len, self.labels), default=0)
         lines += [f"  {name:<{width}}  {counts}" for name, counts in self.labels.items()]
+        if self.retokenised:
+            lines.append("Tokenised again: these tokens need not be those that were sampled.")
+        if self.left_out:
+            lines.append(f"{len(self.left_out)} traces were left out, which may bias the rest (--json lists all):")
+            lines += [f"  {reason:.500}" for reason in self.left_out[:3]]
         if self.ungraded:
             lines.append(f"{self.ungraded} traces are not graded yet: see `rollprobe grade`.")
         if self.errors:
@@ -77,7 +88,7 @@ def summarize(path: str | Path) -> Summary:
     for stored in run.traces():
         stops[stored.trace.stop_reason.value] += 1
         labels = run.labels(stored.id)
-        ungraded += labels.ended and not labels.task
+        ungraded += run.manifest.task is not None and labels.ended and not labels.task
         for name, value in labels.merged.items():
             values[name].append(value)
     data = run.manifest.task_settings.get("data")
@@ -86,6 +97,9 @@ def summarize(path: str | Path) -> Summary:
         task=run.manifest.task,
         data=None if data is None else str(data),
         model=run.manifest.settings["model"],
+        retokenised=run.manifest.retokenised,
+        left_out=tuple(left.reason for left in run.manifest.left_out.values()),
+        layers=run.manifest.layers,
         planned=len(run.manifest.plan),
         traces=stops.total(),
         ungraded=ungraded,

@@ -7,10 +7,11 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from agents.trace import Position
 from harness.engine.options import EngineOptions
-from harness.settings import MAY_DIFFER, CaptureSettings, LoadSettings
+from harness.settings import MAY_DIFFER, CaptureSettings, LoadSettings, ModelSettings
 
 
-class ImportSettings(CaptureSettings):
+class ImportSettings(ModelSettings):
+    thinking: bool | None = CaptureSettings.model_fields["thinking"]  # type: ignore[assignment]
     positions: tuple[Position, ...] = Field(tuple(Position), min_length=1, description="Where to capture.")
     limit: int | None = Field(None, ge=1, description="Use the first N traces.", json_schema_extra=MAY_DIFFER)
     labels: Path | None = Field(
