@@ -1,8 +1,9 @@
-"""The reader of every file of rows: a JSON array, JSON Lines, CSV or parquet."""
+"""The reader of every file of rows: a JSON array, JSON Lines, CSV or parquet. Also of TOML."""
 
 import csv
 import io
 import re
+import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from agents.errors import UserError
 
 MAX_FILE_BYTES = 2**31 - 1
 """HotpotQA's training file, the largest in real use, is a quarter of this. JSON may nest 200 deep."""
+MAX_TOML_BYTES = 2**20
 
 Row = TypeVar("Row", bound=BaseModel)
 Located = Iterator[tuple[str, Any]]
@@ -41,6 +43,15 @@ def read_document(path: str | Path, model: type[Row]) -> Row:
     """Read a file that holds one JSON object."""
     path = Path(path)
     return _validate(str(path), _parse_json(str(path), _decode(path, _read_bytes(path))), model, _fields(model))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(_decode(path, _read_bytes(path, MAX_TOML_BYTES, "1 MiB")))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from error
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply") from None
 
 
 def validate_rows(
@@ -106,10 +117,10 @@ def _brief(value: object) -> str:
     return text if len(text) <= 160 else text[:160] + "..."
 
 
-def _read_bytes(path: Path) -> bytes:
+def _read_bytes(path: Path, limit: int = MAX_FILE_BYTES, spelled: str = "2 GiB; split it") -> bytes:
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise UserError(f"{path} is larger than the limit of 2 GiB; split it")
+        if path.stat().st_size > limit:
+            raise UserError(f"{path} is larger than the limit of {spelled}")
         return path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error

@@ -1,7 +1,6 @@
 """A claim file with the banks that it names, and the hash that freezes both."""
 
 import json
-import tomllib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -13,6 +12,7 @@ from harness.records import validated
 from probing.claims.ledger import sha256
 from probing.claims.spec import Bank, Claim
 from tasks.pairs import GENERATORS, Pair, held_out, neutral_text, read_pairs
+from tasks.rows import read_toml
 
 FEWEST_GROUPS = 8
 """Two for each half of each estimation set, and for each fold of the probe map."""
@@ -30,10 +30,7 @@ class ClaimFile:
     @classmethod
     def read(cls, path: str | Path) -> Self:
         path = Path(path)
-        try:
-            claim = validated(Claim, tomllib.loads(path.read_text(encoding="utf-8-sig")), str(path))
-        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-            raise UserError(f"{path} is not a claim in TOML and UTF-8: {error}") from error
+        claim = validated(Claim, read_toml(path), str(path))
         estimation = _take(held_out(_pairs(claim.estimation, path.parent)), claim.estimation, f"{path}: [estimation]")
         bank = held_out(_pairs(claim.bank, path.parent), estimation)
         bank_name = f"{path}: [bank], less what it shares with [estimation],"

@@ -4,7 +4,6 @@ import inspect
 import json
 import sys
 import time
-import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from enum import Enum
@@ -18,6 +17,7 @@ from pydantic.fields import FieldInfo
 
 from agents.errors import InfrastructureError, UserError
 from harness.records import bare_type, validated
+from tasks.rows import read_toml
 
 if TYPE_CHECKING:
     from harness.summary import Summary
@@ -37,7 +37,7 @@ def with_settings(record: type[BaseModel]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @wraps(command)
         def with_flags(config: Path | None, **arguments: Any) -> None:
-            values = _read_config(config) if config else {}
+            values = read_toml(config) if config else {}
             for name in record.model_fields:
                 if (flag := arguments.pop(name)) is not None:
                     values[name] = _merge_pairs(flag, values.get(name)) if isinstance(flag, list) else flag
@@ -74,13 +74,6 @@ def _merge_pairs(flag: list[str], configured: Any) -> dict[str, Any]:
     if malformed := [pair for pair in flag if "=" not in pair]:
         raise UserError(f"expected KEY=VALUE, got {malformed[0]!r}")
     return (configured if isinstance(configured, dict) else {}) | dict(pair.split("=", 1) for pair in flag)
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is not TOML in UTF-8: {error}") from error
 
 
 def printable(text: str) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from agents.errors import InfrastructureError, UserError
-from tasks.rows import validate_rows
+from tasks.rows import read_toml, validate_rows
 from tasks.sandbox.container import Container
 from tasks.sandbox.daemon import Limits
 from tasks.swebench_pro.files import read_folder, read_text
@@ -107,10 +106,7 @@ def _task_folders(folder: Path) -> list[Path]:
 
 
 def _read_task(path: Path) -> Problem:
-    try:
-        table = tomllib.loads(read_text(path / "task.toml"))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path / 'task.toml'} is not valid TOML: {error}") from error
+    table = read_toml(path / "task.toml")
     [config] = validate_rows(path, [("task.toml", table)], TaskFile)
     for name in ("tests/test.sh", GOLD_PATCH):
         if not (path / name).is_file():

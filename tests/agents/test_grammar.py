@@ -43,3 +43,11 @@ def test_a_schema_beyond_the_grammar_is_refused():
     schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
     with pytest.raises(UserError, match="cannot be constrained"):
         reply_constraint(codec_for(), [{"name": "f", "parameters": schema}], 24)
+
+
+def test_a_model_that_knows_no_reasoning_cannot_open_any():
+    codec = codec_for()
+    constraint = reply_constraint(codec, TOOLS, 24)
+    with pytest.raises(RuntimeError, match="grammar failed"):
+        for token in codec.vocabulary.encode("<think>"):
+            constraint.advance(token)

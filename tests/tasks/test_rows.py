@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from agents.errors import UserError
-from tasks.rows import MAX_FILE_BYTES, read_rows
+from tasks.rows import MAX_FILE_BYTES, read_rows, read_toml
 
 
 class Row(BaseModel):
@@ -84,3 +84,17 @@ def test_absent_and_oversized_files(tmp_path):
         file.truncate(MAX_FILE_BYTES + 1)
     with pytest.raises(UserError, match="2 GiB"):
         read_rows(tmp_path / "a.csv", Row)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"a = " + b"[" * 10**5, "nested too deeply"), (b"#" * 2**21, "limit of 1 MiB"), (b"a = '\xe9'", "not UTF-8")],
+    ids=["deep", "large", "latin"],
+)
+def test_toml_is_read_as_saved_and_within_limits(tmp_path, content, message):
+    path = tmp_path / "settings.toml"
+    path.write_bytes(b"\xef\xbb\xbf\r\na = 1\r\n")
+    assert read_toml(path) == {"a": 1}
+    path.write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        read_toml(path)

@@ -100,3 +100,12 @@ def test_any_text_file_is_written_back_as_it_was_read(seed):
     document = Document.of(data)
     assert document.to_bytes() == data
     assert "".join(document.lines) == document.text
+
+
+def test_random_edits_change_what_they_name_or_nothing(edit):
+    rng, pieces = random.Random(0), ["a", "b", "é", "\n", "\t", " ", "\\1", "$(x)", "\f", "\u2028", "'", "%s"]
+    for _ in range(12):
+        before, old, new = ("".join(rng.choices(pieces, k=rng.randint(*size))) for size in ((1, 12), (0, 1), (0, 3)))
+        result, after = edit(before.encode(), "str_replace", old_str=old, new_str=new)
+        assert result.ok == (bool(old) and old != new and before.count(old) == 1), (before, old, new)
+        assert after.decode() == (before.replace(old, new) if result.ok else before)
