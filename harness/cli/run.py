@@ -44,7 +44,7 @@ def capture(
 
 
 def demo(out: OutOption = Path("runs/demo"), as_json: JsonFlag = False) -> None:
-    """Roll out, audit and probe a small model on synthetic questions."""
+    """Roll out, probe and steer a small model on synthetic questions, and write a report."""
     with progress("Synthetic questions") as update:
         result = harness.run_demo(out, progress=update)
     print_result(result, as_json)
