@@ -89,7 +89,7 @@ class RayCrew:
 
     async def _recruit(self, replacements_left: int) -> tuple[Member, Facts]:
         placement = self._placement
-        actor = ray.remote(Worker).options(**placement.resources, max_concurrency=100_000).remote()
+        actor: Any = ray.remote(Worker).options(**placement.resources, max_concurrency=100_000).remote()
         self._actors.append(actor)
         try:
             await asyncio.wait_for(actor.__ray_ready__.remote(), PLACEMENT_SECONDS)

@@ -51,20 +51,23 @@ def _joined(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def private_cluster() -> Iterator[str]:
-    """A cluster on the loopback address that reports to nobody. Yields its address."""
+def private_cluster() -> Iterator[None]:
+    """A cluster on the loopback address that reports to nobody."""
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
     # Whoever reaches a Ray port can run code, and other users of a shared machine reach its loopback address.
     locked = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
+    # By default Ray runs workers at a low priority, where any other program on the machine starves an engine.
+    priority = {"RAY_worker_niceness": "0"}
     with (
-        patch.dict(os.environ, quiet | locked),
+        patch.dict(os.environ, quiet | locked | priority),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         # Ray starts this server even with the dashboard and statistics off, and it asks the clouds' metadata
         # addresses where it runs. Ray has no setting against that.
         patch.object(Node, "start_api_server"),
     ):
         try:
-            yield ray.init("local", include_dashboard=False, logging_level=logging.WARNING).address_info["address"]
+            ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
+            yield
         finally:
             ray.shutdown()
 
