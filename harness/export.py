@@ -108,8 +108,10 @@ def _write_predictions(run: Run, task: Task, attempt: int | None, out: Path) -> 
     attempts = run.manifest.settings["attempts"]
     if attempt is None and attempts > 1:
         raise UserError(f"the run has {attempts} attempts an instance; choose --attempt 0 to {attempts - 1}")
-    submissions = {s.instance_id: s.submission for s in run.traces() if s.attempt == (attempt or 0)}
+    # What a guard cut short was never handed in, and a scorer would count it as a wrong answer.
+    ended = (stored for stored in run.traces() if run.labels(stored.id).ended)
+    submissions = {s.instance_id: s.submission for s in ended if s.attempt == (attempt or 0)}
     if not submissions:
-        raise UserError(f"the run has no trace of attempt {attempt or 0}; attempts count from 0")
+        raise UserError(f"the run has no finished trace of attempt {attempt or 0}; attempts count from 0")
     write_json(out, task.predictions(submissions))
     return len(submissions)

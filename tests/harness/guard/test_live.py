@@ -42,6 +42,8 @@ def test_a_stopped_trace_has_no_outcome_and_is_never_graded(trained, settings, t
         assert [name for name, counts in found.labels.items() if counts.known] == ["tool_ok"]
     assert not again.events and audit_run(tmp_path).sound
     assert "a guard stopped" in cli("guard", trained / "probe", "--run", tmp_path, code=2)
+    export = ("export", tmp_path, "--format", "predictions", "--out", tmp_path / "predictions.json")
+    assert "no finished trace" in cli(*export, code=2)
 
 
 def test_the_callback_decides_escalations(trained, settings, tmp_path):
