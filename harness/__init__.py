@@ -31,6 +31,8 @@ _HOMES = {
     "attempt_claim": "claims.attempt",
     "PairsSettings": "claims.settings",
     "ClaimSettings": "claims.settings",
+    "write_report": "report.writer",
+    "ReportSettings": "report.settings",
     "AuditSettings": "settings",
     "CaptureSettings": "settings",
     "Run": "store",

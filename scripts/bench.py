@@ -11,12 +11,13 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from scripts.benchmarks.guard import guard
 from scripts.benchmarks.probes import probes
 from scripts.benchmarks.replay import replay
+from scripts.benchmarks.report import report
 from scripts.benchmarks.rollouts import decode, rollouts
 from scripts.benchmarks.sandbox import sandbox
 from scripts.benchmarks.scan import scan
 
 app = typer.Typer(help=__doc__, add_completion=False, pretty_exceptions_enable=False)
-for command in (rollouts, decode, replay, scan, probes, guard, sandbox):
+for command in (rollouts, decode, replay, scan, probes, guard, sandbox, report):
     app.command()(command)
 
 if __name__ == "__main__":

@@ -49,7 +49,3 @@ def _time(run: Path, traces: int, repeats: int) -> dict[str, float]:
         "write_seconds": writing,
         "open_seconds": statistics.median(opening),
     }
-
-
-if __name__ == "__main__":
-    typer.run(report)

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers import AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
 from agents.context import Sampling
 from harness.engine import Engine
-from harness.engine.loading import blocks_of
+from harness.engine.loading import blocks_of, twin_of
+from scripts.benchmarks.machine import SMOLLM
 
 TOP_P = 0.95
 
@@ -141,9 +142,9 @@ def continuous_batching(model: Any, _layers: list[int], work: Workload) -> None:
 
 def nnsight(model: Any, layers: list[int], work: Workload) -> None:
     """nnsight's batched `generate` on the whole histories each turn, saving each step's last row."""
-    from nnsight import NNsight
+    from nnsight import TransformersModel
 
-    wrapped = NNsight(model)
+    wrapped = TransformersModel(twin_of(model), task="text-generation", tokenizer=AutoTokenizer.from_pretrained(SMOLLM))
     for turn in range(work.turns):
         histories = [work.history(trace, turn) for trace in range(work.traces)]
         width = max(map(len, histories))
@@ -152,6 +153,6 @@ def nnsight(model: Any, layers: list[int], work: Workload) -> None:
         length = max(work.reply_length(trace, turn) for trace in range(work.traces))
         settings = _settings(length) | {"min_new_tokens": length, "pad_token_id": 0}
         rows = []
-        with wrapped.generate(ids, attention_mask=mask, **settings) as tracer:
+        with wrapped.generate(input_ids=ids, attention_mask=mask, **settings) as tracer:
             for _ in tracer.iter[:length]:
                 rows.extend([wrapped.model.layers[layer].output[:, -1].clone() for layer in layers])
