@@ -1,5 +1,6 @@
 """The memory that sequences keep between steps: pages of keys and values, and slots of recurrent state."""
 
+import gc
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
@@ -185,6 +186,7 @@ def _delta_net_shapes(config: Any) -> tuple[tuple[int, int], tuple[int, int, int
 def _free_memory(device: torch.device) -> int:
     if device.type == "cpu":
         return psutil.virtual_memory().available // 2
+    gc.collect()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     # What is left over holds a step's activations, the CUDA graphs and the kernels' workspaces.

@@ -1,6 +1,7 @@
 """Loads a stock transformers model, and refuses those that the engine cannot run exactly."""
 
 import copy
+import gc
 import hashlib
 import os
 from itertools import chain
@@ -98,6 +99,10 @@ def _placement(device: str | None) -> dict[str, Any]:
     choices = ["cpu", "cuda", *(f"cuda:{index}" for index in gpus), "all"] if gpus else ["cpu"]
     if device not in choices:
         raise UserError(f"device {device!r} is not available; choose from {', '.join(choices)}")
+    if device != "cpu":
+        # An earlier engine of this process is a cycle of references, and holds the whole card until it is collected.
+        gc.collect()
+        torch.cuda.empty_cache()
     if device == "all":
         return {"device_map": "balanced", "max_memory": {index: torch.cuda.mem_get_info(index)[0] for index in gpus}}
     return {"device_map": device}
