@@ -12,7 +12,6 @@ from harness.report.settings import ReportSettings
 from harness.report.writer import write_report
 from scripts.benchmarks.machine import hardware, seconds
 from scripts.benchmarks.results import show
-from tests.harness.report.pages import chromium, invented_run, opened
 
 LINE = "    if left < right and name not in seen:  # one line of a file that the agent reads\n"
 
@@ -24,6 +23,9 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Time a report of short invented traces, and one of long ones."""
+    # Imported here, so that the other benchmarks need no browser.
+    from tests.harness.report.pages import invented_run
+
     results = {"hardware": hardware(), "traces": traces}
     for name, shape in {"short": (3, LINE * 3), "long": (turns, LINE * 12)}.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -32,6 +34,8 @@ def report(
 
 
 def _time(run: Path, traces: int, repeats: int) -> dict[str, float]:
+    from tests.harness.report.pages import chromium, opened
+
     file = run.with_suffix(".html")
     writing = seconds(lambda: write_report(run, file, ReportSettings(traces=traces)))
     with chromium() as browser:
