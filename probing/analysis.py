@@ -63,7 +63,7 @@ def analyse(
     progress(total, total)
     return Report(
         verdict=best.verdict,
-        reason=_reason(best, len(cells)),
+        reason=_reason(best, len(cells), passed_over=place),
         best=best,
         sites=tuple(_site_result(sweep, site, cells, floors[site], others.get(site)) for site in fits),
         skipped=tuple(
@@ -122,8 +122,11 @@ def _site_result(
     )
 
 
-def _reason(best: Best, probes: int) -> str:
-    found = f"The best of {probes} probes (layer {best.layer} {best.position}, K={best.k}, AUROC {best.auroc:.2f})"
+def _reason(best: Best, probes: int, passed_over: int) -> str:
+    which = f"The best of {probes} probes"
+    if passed_over:
+        which = f"Of {probes} probes, the {passed_over} strongest add nothing detectable to the baselines. The next"
+    found = f"{which} (layer {best.layer} {best.position}, K={best.k}, AUROC {best.auroc:.2f})"
     chance = f"the best on permuted labels (p = {best.p_value:.3g})"
     name, floor = best.baselines.strongest
     if best.verdict == "no_signal":
@@ -131,7 +134,7 @@ def _reason(best: Best, probes: int) -> str:
     if best.verdict == "confounded":
         return f"{found} beats {chance}, but none adds detectably to the baselines ({name}: AUROC {floor:.2f})."
     if not best.baselines.informative:
-        return f"{found} beats {chance}, and token position, turn count and group do not predict the label."
+        return f"{found} beats {chance}, and token position, turn count and group do not detectably predict the label."
     return (
         f"{found} beats {chance} and adds to the baselines ({name}: AUROC {floor:.2f}; p = {best.added_p_value:.3g})."
     )

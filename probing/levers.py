@@ -34,7 +34,7 @@ class Judgement(Record):
     alpha: float | None = None
     """The dose that the verdict rests on."""
     traces_needed: int | None = None
-    """Of different instances, where more of them would settle an `inconclusive`."""
+    """Roughly the fewest, of different instances, that could settle an `inconclusive`."""
 
 
 def judge(doses: Sequence[Dose], outcome: str | None = None, decision: str = DIVERGED) -> Judgement:
@@ -44,7 +44,15 @@ def judge(doses: Sequence[Dose], outcome: str | None = None, decision: str = DIV
     if instances < FEWEST_INSTANCES:
         reason = f"{instances} instances were measured, and a verdict takes at least {FEWEST_INSTANCES}."
         return Judgement(verdict="inconclusive", reason=reason, traces_needed=FEWEST_INSTANCES)
-    tests = (sweep.lever, sweep.untested, sweep.locked, sweep.unsettled, sweep.temperature, sweep.amplitude)
+    tests = (
+        sweep.lever,
+        sweep.untested,
+        sweep.locked,
+        sweep.thin,
+        sweep.unsettled,
+        sweep.temperature,
+        sweep.amplitude,
+    )
     return next((found for test in tests if (found := test())), None) or sweep.nonspecific()
 
 
@@ -97,6 +105,13 @@ class _Sweep:
             f"of temperature ({random}), and its probability by {_mean(dose, 'probability'):+.2f}"
         )
 
+    def activity(self, doses: Sequence[Dose]) -> str:
+        """The largest of the figures that `is_quiet` reads."""
+        phrase = f"changes {max(_mean(dose, self.decision) for dose in doses):.0%} of decisions"
+        if moves := [abs(_mean(dose, "probability")) for dose in doses if "probability" in dose.measures]:
+            phrase += f" and moves the target's probability by {max(moves):.2f}"
+        return phrase
+
     def lever(self) -> Judgement | None:
         for dose, name in self.tests(self.usable):
             if self.is_lever(dose, name):
@@ -111,6 +126,8 @@ class _Sweep:
                 return _inconclusive(
                     f"Rounding to the model's dtype spoilt alpha {dose.alpha:+g}. Use --dtype float32."
                 )
+        if not self.moderate:
+            return _inconclusive(f"No dose was at most {MODERATE:g} residual norms. Try smaller alphas.")
         return None if self.usable else _inconclusive("Every moderate dose broke the output. Try smaller alphas.")
 
     def locked(self) -> Judgement | None:
@@ -123,10 +140,24 @@ class _Sweep:
         beyond = [dose.alpha for dose in self.doses if abs(dose.alpha) > 1 and dose.applied and dose.norms]
         if not beyond or min(beyond) > 0 or max(beyond) < 0:
             return _inconclusive(
-                "Nothing changed, but no dose beyond the residual norm was applied in both directions."
+                f"At most {RIGID:.0%} of decisions changed, but no dose beyond the residual norm was applied both ways."
             )
-        reason = f"Neither this direction nor random ones change the decision, up to {max(beyond):g} residual norms."
+        reason = (
+            f"From alpha {min(beyond):+g} to {max(beyond):+g} residual norms, this direction changes at most "
+            f"{RIGID:.0%} of decisions, and so do random ones on average."
+        )
         return Judgement(verdict="template_locked", reason=reason, alpha=max(beyond))
+
+    def thin(self) -> Judgement | None:
+        """A measure that could not have shown a lever, however large its effect, must not rule one out."""
+        for dose, name in self.tests(self.usable):
+            instances, random = dose.measures[name].direction.instances, len(dose.measures[name].random)
+            if instances < FEWEST_INSTANCES or random < 2:
+                return _inconclusive(
+                    f"At alpha {dose.alpha:+g}, {'the target' if name == 'specific' else name} was measured on "
+                    f"{instances} instances and {random} random directions. A verdict takes {FEWEST_INSTANCES} and 2."
+                )
+        return None
 
     def unsettled(self) -> Judgement | None:
         """Where the interval still has room for a lever."""
@@ -190,8 +221,9 @@ class _Sweep:
             for dose in others:
                 if not self.is_quiet(dose):
                     reason = (
-                        f"Nothing changes up to {MODERATE:g} residual norms. Alpha {dose.alpha:+g} changes "
-                        f"{_mean(dose, self.decision):.0%} of decisions, with no specific effect on the target."
+                        f"At most, a mild dose (tried up to {abs(self.usable[-1].alpha):g} residual norms) "
+                        f"{self.activity(self.usable)}. Alpha {dose.alpha:+g} {self.activity([dose])}, "
+                        "which is not shown to be specific to this direction."
                     )
                     return Judgement(verdict="amplitude_bound", reason=reason, alpha=dose.alpha)
         return None
@@ -202,17 +234,22 @@ class _Sweep:
     def nonspecific(self) -> Judgement:
         for dose, name in self.tests(self.usable):
             if self.is_specific(dose, name):
-                reason = f"The target responds, but is hardly ever chosen or passed over: {self.describe(dose, name)}."
+                reason = f"The target responds, but its probability does not follow: {self.describe(dose, name)}."
                 return _inconclusive(f"{reason} Fork where the choice is open, or name another --target.")
         for dose in self.usable:
             changed = dose.measures[self.decision]
             if changed.direction.mean - changed.direction.reach() > changed.random_range(self.level)[1]:
                 return _inconclusive(
                     f"Alpha {dose.alpha:+g} changes {changed.direction.mean:.0%} of decisions, more than random "
-                    "directions do, but not by way of the target. Name another --target."
+                    "directions do, with no specific effect on the target. Name another --target."
                 )
-        reason = "At no moderate dose that leaves the output intact does the direction do more than random ones"
-        if tested := self.tests(self.usable):
-            dose, name = max(tested, key=lambda test: abs(_mean(*test)))
-            return Judgement(verdict="nonspecific", reason=f"{reason}: {self.describe(dose, name)}.", alpha=dose.alpha)
-        return _inconclusive("The target could not be scored at any moderate dose.")
+        if not (tested := self.tests(self.usable)):
+            return _inconclusive("The target could not be scored at any moderate dose.")
+        dose, name = max(tested, key=lambda test: abs(_mean(*test)))
+        reason = (
+            f"Up to {abs(self.usable[-1].alpha):g} residual norms, with the output intact, no effect is shown to be "
+            f"specific to this direction. The largest: {self.describe(dose, name)}."
+        )
+        if not self.is_signed(dose, name):
+            reason += " The opposite alpha pushes the same way, as breakage does."
+        return Judgement(verdict="nonspecific", reason=reason, alpha=dose.alpha)

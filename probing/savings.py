@@ -89,6 +89,20 @@ def thresholds_for(curve: Sequence[Point], precision: float) -> tuple[float, flo
     return skip, proceed
 
 
+def shortfalls(curve: Sequence[Point], precision: float) -> list[str]:
+    """Why the thresholds for this precision skip nothing, or let nothing proceed."""
+    notes = []
+    if not any(point.stopped_failures.reaches(precision) for point in curve):
+        notes.append(f"no threshold stops at precision {precision}, so nothing is skipped")
+    elif thresholds_for(curve, precision)[0] == 0:
+        notes.append(
+            f"proceeding reaches precision {precision} at a lower threshold than stopping, so nothing is skipped"
+        )
+    if not any(point.kept_successes.reaches(precision) for point in curve):
+        notes.append(f"no threshold proceeds at precision {precision}, so the rest is escalated")
+    return notes
+
+
 def _share(hits_N: np.ndarray) -> Share:
     hits, count = int(hits_N.sum()), len(hits_N)
     low, high = binomtest(hits, count).proportion_ci(method="wilson") if count else (0, 1)

@@ -51,18 +51,24 @@ class CausalResult(Record):
         except (OSError, ValueError) as error:
             raise UserError(f"{file} cannot be read as a causal result: {error}") from error
 
+    @property
+    def notes(self) -> list[str]:
+        """What to know before quoting the verdict."""
+        notes = []
+        if self.label and not self.outcome_measured:
+            notes.append(f"This is about the target: {self.label} itself was not measured under steering.")
+        if self.traces_needed:
+            notes.append(f"Settling it takes about {self.traces_needed} different instances, or more (--limit).")
+        if control := self.positive_control:
+            notes.append(f"Positive control: {control.intervention} changes {control.changed.mean:.0%} of decisions.")
+        return notes
+
     def __str__(self) -> str:
         random_k = "The direction is not a probe's, so it has no random-K baseline."
         if best := self.probe:
             random_k = (
-                f"The probe ({best.verdict}) has AUROC {best.auroc:.3f} at K={best.k}, and as many random dimensions "
-                f"{best.random_auroc:.3f}: a gap of {best.gap:+.3f}, against the paper's bar of +0.10."
+                f"The probe ({best.verdict}) has AUROC {best.auroc:.3f} at K={best.k}, the best of its sweep, and as "
+                f"many random dimensions {best.random_auroc:.3f}: a gap of {best.gap:+.3f}, against a bar of +0.10."
             )
-        notes = [self.reason]
-        if control := self.positive_control:
-            notes.append(f"Positive control: {control.intervention} changes {control.changed.mean:.0%} of decisions.")
-        if self.traces_needed:
-            notes.append(f"About {self.traces_needed} traces of different instances would settle it (--limit).")
-        if self.label and not self.outcome_measured:
-            notes.append(f"This is about the target: {self.label} itself was not measured under steering.")
-        return f"{random_k}\n\n{self.sweep}\n\nVerdict: {self.verdict}\n{fill(' '.join(notes), 120)}"
+        verdict = fill(" ".join([self.reason, *self.notes]), 120)
+        return f"{random_k}\n\n{self.sweep}\n\nVerdict: {self.verdict}\n{verdict}"

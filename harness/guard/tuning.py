@@ -10,11 +10,11 @@ from harness.guard.environment import doubts
 from harness.guard.sources import Source, history_of, open_gate
 from harness.settings import GuardSettings
 from harness.store import Run, StoredTrace, write_json
-from probing.crossfit import held_out_probes
 from probing.changes import differences
+from probing.crossfit import held_out_probes
 from probing.gate import Gate, Policy, score_so_far
 from probing.probe import Probe
-from probing.savings import Course, Point, savings_curve, thresholds_for
+from probing.savings import Course, Point, savings_curve, shortfalls, thresholds_for
 
 SAVINGS_FILE = "savings.json"
 
@@ -61,14 +61,13 @@ def tune_guard(
         notes.append(
             f"{cross_fitted} traces helped to choose the probe's site and K; a run of new instances is a fairer test"
         )
+    if run and any(stored.attempt for stored in Run(run).traces()):
+        notes.append("the intervals take an instance's attempts as independent, so they are too narrow")
     if settings.precision:
         skip, escalate = thresholds_for(curve, settings.precision)
         gate = gate.with_policy(skip_below=skip, escalate_below=escalate)
         notes.append("the thresholds were chosen on this curve, so expect less than their precision here")
-        notes += [f"no threshold stops at precision {settings.precision}, so nothing is skipped"] * (skip == 0)
-        notes += [f"no threshold proceeds at precision {settings.precision}, so the rest is escalated"] * (
-            escalate == 1
-        )
+        notes += shortfalls(curve, settings.precision)
     tuning = Tuning(
         policy=gate.policy,
         run=str(run) if run else None,

@@ -19,8 +19,8 @@ VERDICTS: dict[str, tuple[Tone, str]] = {
     "lever": ("good", "The direction is a lever"),
     "softmax_temperature": ("plain", "The direction acts as a change of temperature"),
     "template_locked": ("plain", "Steering does not move this decision"),
-    "amplitude_bound": ("plain", "Only a large push along the direction has an effect"),
-    "nonspecific": ("plain", "The direction does no more than random ones"),
+    "amplitude_bound": ("plain", "It takes a large or damaging push to change behaviour"),
+    "nonspecific": ("plain", "No effect is shown to be specific to the direction"),
     "inconclusive": ("caution", "A lever is neither shown nor ruled out"),
 }
 MEASURES = {
@@ -44,12 +44,6 @@ def causal_section(name: str, result: CausalResult, sweep: Run) -> Section:
     section = _sweep_section(name, result.sweep)
     tone, headline = VERDICTS[result.verdict]
     notes, tiles = data_notes(sweep.manifest) if sweep.exists else [], dict(section.tiles)
-    if result.label and not result.outcome_measured:
-        notes.append(f"This is about the target: {result.label} itself was not measured under steering.")
-    if result.traces_needed:
-        notes.append(f"About {result.traces_needed} traces of different instances would settle it.")
-    if control := result.positive_control:
-        notes.append(f"Positive control: {control.intervention} changes {control.changed.mean:.0%} of decisions.")
     if best := result.probe:
         figures = f"{best.auroc:.2f} / {best.random_auroc:.2f} / {best.baselines.strongest[1]:.2f}"
         tiles["AUROC: probe (best of sweep) / random-K / baseline"] = figures
@@ -60,7 +54,7 @@ def causal_section(name: str, result: CausalResult, sweep: Run) -> Section:
         tone=tone,
         headline=headline,
         reason=f"{result.reason} {section.reason}",
-        notes=[*notes, *section.notes],
+        notes=[*notes, *result.notes, *section.notes],
         tiles=tiles,
         tables=[*section.tables, provenance(result.settings, {"model": result.model}, result.environment)],
     )

@@ -9,7 +9,7 @@ from probing import ProbeSettings, Refusal, analyse, synthetic, train_probe
 from probing.crossfit import held_out_probes
 from probing.drift import measure_drift
 from probing.gate import Gate
-from probing.savings import Course, savings_curve, thresholds_for
+from probing.savings import Course, savings_curve, shortfalls, thresholds_for
 
 
 def trained(auroc, width=32, k=5):
@@ -85,3 +85,11 @@ def test_thresholds_meet_the_precision_or_switch_off():
     assert thresholds_for(savings_curve(mixed), 1.0) == (0.30, 0.70)
     blind = [Course([n / 100], [1], 1, n % 2 == 0) for n in range(100)]
     assert thresholds_for(savings_curve(blind), 0.9) == (0, 1)
+
+
+def test_skipping_nothing_is_given_its_true_cause():
+    courses = [Course([0.9], [1], 1, True)] * 95 + [Course([0.1], [1], 1, False)] * 5
+    curve = savings_curve(courses)
+    assert thresholds_for(curve, 0.9) == (0, 0)
+    assert [note[:18] for note in shortfalls(curve, 0.9)] == ["proceeding reaches"]
+    assert shortfalls(curve, 0.99) == []

@@ -76,3 +76,42 @@ def test_a_temperature_is_recovered(scale):
 
 def test_the_temperature_correction_only_shrinks():
     assert specific_shift(np.array([2, 2, 2, -2]), np.array([0.5, 3, -1, -0.5])).tolist() == [1.5, 0, 2, -1.5]
+
+
+def flat_sweep(alphas, specific, probability, diverged=0.0, scored=12):
+    """The tested direction has the given effect at each alpha, and the random ones next to none."""
+    shape = (12, 11, len(alphas))
+    noise = 1e-3 * np.random.default_rng(0).standard_normal(shape)
+    shift, moved, changed = noise.copy(), noise.copy(), np.zeros(shape)
+    shift[:, 0] += specific
+    moved[:, 0] += probability
+    changed[:, 0] = diverged
+    shift[scored:] = moved[scored:] = np.nan
+    return doses(
+        Arms(
+            instances=np.arange(12),
+            labels=np.full(12, np.nan),
+            alphas=np.array(alphas),
+            shifts={"specific": shift, "probability": moved},
+            rates={"diverged": changed},
+            changes={},
+            norms=np.ones((*shape, 4)),
+            fits=np.full((*shape, 3), np.nan),
+        )
+    )
+
+
+def test_a_reason_names_the_doses_tried_and_the_figure_that_decided():
+    found = judge(flat_sweep([-1.5, -0.15, 0.15, 1.5], 0, [0.3, 0, 0, 0]))
+    assert (found.verdict, found.alpha) == ("amplitude_bound", -1.5)
+    assert "up to 0.15 residual norms" in found.reason and "probability by 0.30" in found.reason
+    locked = judge(flat_sweep([-1.5, -0.15, 0.15, 4], 0, 0))
+    assert locked.verdict == "template_locked" and "-1.5 to +4" in locked.reason
+    assert "No dose was at most 0.5" in judge(flat_sweep([-1.5, 1.5], 0, 0)).reason
+
+
+def test_a_large_effect_is_never_said_to_be_absent():
+    few = judge(flat_sweep([-0.15, 0.15], [-3, 3], [-0.4, 0.4], scored=4))
+    assert few.verdict == "inconclusive" and "4 instances" in few.reason
+    even = judge(flat_sweep([-0.15, 0.15], -3, -0.4))
+    assert even.verdict == "nonspecific" and "pushes the same way" in even.reason
