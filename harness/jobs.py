@@ -57,7 +57,6 @@ def process(
     done, errors = total - len(ids), []
 
     async def attempt(id: str) -> bool:
-        nonlocal done
         try:
             await _retrying(work, id)
         except TraceFailed as failed:
@@ -71,14 +70,18 @@ def process(
         else:
             run.clear_failure(id)
             return True
-        finally:
-            done += 1
-            progress(done, total)
+
+    async def counted(id: str) -> bool:
+        nonlocal done
+        succeeded = await attempt(id)
+        done += 1
+        progress(done, total)
+        return succeeded
 
     progress(done, total)
     ordered = sorted(ids, key=failed_before.__contains__)
     # Each trace waits on one thread at a time, or on two while it is cancelled, so none queues behind another.
-    untried = run_to_completion(work_through(ordered, attempt, width), threads=2 * width + 1)
+    untried = run_to_completion(work_through(ordered, counted, width), threads=2 * width + 1)
     if errors and (untried or not run.ids()):
         id, message, users_fault = errors[-1]
         raise (UserError if users_fault else InfrastructureError)(

@@ -274,3 +274,10 @@ def test_a_sandbox_is_restored_from_its_calls(cli, model_folder, direction, tmp_
     assert arm.trace.turns[2].actions[0].result.output.split()[:2] == ["kept", "1"]
     assert [mismatch["turn"] for mismatch in summary["mismatches"][parent.id]] == [1]
     assert Run(tmp_path / "replay").labels(arm.id).task == Run(tmp_path / "run").labels(parent.id).task
+
+
+def test_thinking_is_measured_only_where_the_template_knows_it(sampled, steering, tmp_path):
+    first_reply = steering(position="last_prompt", depth="turn", new_tokens=4)
+    [dose] = replay_run(sampled.path, tmp_path, first_reply).doses
+    assert any("has_think_v1" in name for name in dose.measures) == sampled.manifest.can_think
+    assert summarize(tmp_path).stop_reasons == {"replay_cut": 3}
