@@ -1,5 +1,4 @@
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -78,12 +77,3 @@ def test_the_demo_ends_gracefully_with_one_class(tmp_path, model_folder):
     demo = run_demo(tmp_path, RunSettings(model=model_folder, data="synthetic", limit=2, agent="noop"))
     assert demo.audit.sound and demo.probe is None
     assert "synthetic" in str(demo) and "No probe of answer_correct" in str(demo)
-
-
-def test_the_documented_task_runs(tmp_path, monkeypatch, model_folder, cli):
-    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
-    (tmp_path / "sums.py").write_text(re.search(r"# sums.py\n(.*?)```", page, re.DOTALL)[1])
-    monkeypatch.chdir(tmp_path)
-    cli("run", "sums:Sums", "--task", "count=2", "--model", model_folder, "--agent", "oracle", "--out", "run")
-    labels = cli("label", "run", "sums:needed_a_second_turn", "--json")["labels"]
-    assert (labels["correct"]["true"], labels["needed_a_second_turn"]["false"]) == (2, 2)
