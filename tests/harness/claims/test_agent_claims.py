@@ -59,9 +59,11 @@ def test_only_firm_verdicts_on_probes_with_a_signal_count_towards_survival(const
     result = cli("causal", run, "--probe", tmp_path / "p", "--out", tmp_path / "causal", *flags)
     assert cli("claim", "record", tmp_path / "causal", *ledger, "--json")["survived"] is None
     for verdict, probe in [("lever", "signal"), ("nonspecific", "signal"), ("lever", "no_signal"), ("lever", "signal")]:
-        changed = result | {"verdict": verdict, "probe": result["probe"] | {"verdict": probe}}
+        changed = result | {"outcome_measured": True, "verdict": verdict, "probe": result["probe"] | {"verdict": probe}}
         (tmp_path / "causal.json").write_text(json.dumps(changed))
         cli("claim", "record", tmp_path / "causal.json", *ledger)
     history = cli("claim", "ledger", *ledger, "--json")
     assert [attempt["outcome"] for attempt in history["attempts"]] == ["inconclusive", "lever", "nonspecific", "lever"]
     assert (history["survived"], history["correlational"]) == (1, 2)
+    (tmp_path / "causal.json").write_text(json.dumps(changed | {"outcome_measured": False}))
+    assert cli("claim", "record", tmp_path / "causal.json", *ledger, "--json")["survived"] is None
