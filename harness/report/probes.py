@@ -50,7 +50,10 @@ def probe_section(name: str, probe: Probe, report: Report | None, runs: Sequence
         caption = "Refitted at each turn on the traces still running, with 95% intervals."
         charts.append(Chart("AUROC by turn", caption, partial(_by_turn, best=best)))
     if found := predictions(probe, runs):
-        caption = "On this report's runs, with 95% intervals over samples. Instances it was trained on flatter it."
+        caption = (
+            "Held-out probabilities on this report's runs, with 95% intervals that take samples as independent. "
+            "Cross-fitted samples helped to choose the site and K."
+        )
         charts.append(Chart("Calibration", caption, partial(_calibration, found=found)))
     quoted = f"nested AUROC, 95% interval {best.nested.low:.2f} to {best.nested.high:.2f}" if best.nested else None
     return Section(
@@ -143,7 +146,8 @@ def _by_turn(axes: Axes, best: Best) -> None:
 
 def _calibration(axes: Axes, found: Predictions) -> None:
     axes.plot([0, 1], [0, 1], ":", color=GREY, linewidth=0.8)
-    for name, among, colour in (("new instances", ~found.trained_on, BLUE), ("trained on", found.trained_on, GREY)):
+    kinds = (("new instances", ~found.cross_fitted, BLUE), ("cross-fitted", found.cross_fitted, ORANGE))
+    for name, among, colour in kinds:
         scores, labels = found.probabilities[among], found.labels[among]
         bins = np.minimum(scores * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
         if members := [bins == number for number in np.unique(bins)]:

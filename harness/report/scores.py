@@ -9,7 +9,9 @@ from agents.errors import UserError
 from harness.datasets import run_dataset
 from harness.store import Run, StoredTrace
 from probing.changes import differences
+from probing.crossfit import held_out_probes
 from probing.errors import Refusal
+from probing.metrics import members
 from probing.probe import Probe
 from probing.samples import LabelledRows
 
@@ -18,11 +20,12 @@ Stored = tuple[Run, StoredTrace]
 
 @dataclass(frozen=True)
 class Predictions:
-    """One entry for each labelled sample, pooled as in training."""
+    """One entry for each labelled sample, pooled as in training, from a probe that never saw its instance."""
 
     probabilities: np.ndarray
     labels: np.ndarray
-    trained_on: np.ndarray
+    cross_fitted: np.ndarray
+    """The probe was trained on the instance, so one fitted on the run's other folds stood in."""
 
 
 def mismatch(probe: Probe, run: Run) -> str | None:
@@ -64,10 +67,19 @@ def predictions(probe: Probe, runs: Sequence[Run]) -> Predictions | None:
         if run.manifest.replay or mismatch(probe, run) or not run.ids():
             continue
         try:
-            rows = LabelledRows(run_dataset(run), probe.card.settings)
+            dataset = run_dataset(run)
+            rows = LabelledRows(dataset, probe.card.settings)
         except Refusal:
             continue
-        if len((samples := rows.samples(probe.site)).labels):
-            scores = probe.probabilities(samples.pool(rows.vectors(probe.site, samples.rows)))
-            parts.append((scores, samples.labels, np.isin(rows.instance_ids, probe.card.instances)[samples.instances]))
+        if not len((samples := rows.samples(probe.site)).labels):
+            continue
+        try:
+            stand_ins = held_out_probes(probe, dataset)
+        except Refusal:
+            stand_ins = {}  # the run is too small to cross-fit, so only its new instances count
+        features, seen = samples.pool(rows.vectors(probe.site, samples.rows)), set(probe.card.instances)
+        for own in members(samples.instances):
+            id = rows.instance_ids[samples.instances[own[0]]]
+            if scorer := stand_ins.get(id) if id in seen else probe:
+                parts.append((scorer.probabilities(features[own]), samples.labels[own], np.full(len(own), id in seen)))
     return Predictions(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
