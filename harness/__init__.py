@@ -4,8 +4,7 @@ Each command of `rollprobe` is one of the functions below. They are imported on 
 does not pay for torch.
 """
 
-from importlib import import_module
-from typing import Any
+from probing.lazy import lazy_exports
 
 _HOMES = {
     "AgentProbeGuard": "guard.guard",
@@ -54,12 +53,7 @@ _HOMES = {
     "summarize": "summary",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'harness' has no attribute {name!r}")
-    return getattr(import_module(f"harness.{_HOMES[name]}"), name)
+__getattr__ = lazy_exports(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

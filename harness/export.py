@@ -11,7 +11,8 @@ from harness.atif import trajectory
 from harness.datasets import ACTIVATIONS_FILE, label_columns, run_dataset
 from harness.plugins import stored_task
 from harness.settings import ExportFormat
-from harness.store import MANIFEST, PARTS, Run, atomic_file, write_json
+from harness.store import MANIFEST, PARTS, Run, write_json
+from probing.files import atomic_file
 from tasks.base import Task
 
 TRACE_COLUMNS = {

@@ -35,7 +35,7 @@ def tokenizer_hash(codec: ChatCodec) -> str:
     return digest([codec.tokenizer.get_vocab(), codec.tokenizer.chat_template])
 
 
-def _commit(settings: WeightSettings) -> str | None:
+def hub_commit(settings: WeightSettings) -> str | None:
     if Path(settings.model).exists():
         return None
     config = try_to_load_from_cache(settings.model, "config.json", revision=settings.revision)
@@ -53,7 +53,7 @@ class LoadedModel:
     def load(cls, settings: RunSettings | CaptureSettings, more_layers: Iterable[int] = ()) -> Self:
         codec, weights = load_codec(settings), load_weights(settings)
         layers = settings.layers or default_layers(weights.config.num_hidden_layers)
-        return cls(Engine(weights, sorted({*layers, *more_layers}), settings), codec, _commit(settings))
+        return cls(Engine(weights, sorted({*layers, *more_layers}), settings), codec, hub_commit(settings))
 
     @classmethod
     def for_capture(
@@ -62,7 +62,7 @@ class LoadedModel:
         """A model that cannot sample: each pass stops at the deepest of `layers`."""
         codec, weights = load_codec(settings), load_weights(settings)
         layers = layers or default_layers(weights.config.num_hidden_layers)
-        return cls(Engine(weights, sorted(layers), settings, capture_only=True), codec, _commit(settings))
+        return cls(Engine(weights, sorted(layers), settings, capture_only=True), codec, hub_commit(settings))
 
     @property
     def environment(self) -> dict[str, str]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from difflib import get_close_matches
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
@@ -27,6 +28,14 @@ def validated(record: type[RecordT], values: Mapping[str, Any], source: str) -> 
     except ValidationError as error:
         problems = [_problem(record, detail) for detail in error.errors()]
         raise UserError(f"{source}: {'; '.join(problems[:5])}") from None
+
+
+def read_record(record: type[RecordT], file: Path, what: str) -> RecordT:
+    """Read a JSON file, or raise a `UserError` that says it is not `what`."""
+    try:
+        return record.model_validate_json(file.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{file} cannot be read as {what}: {error!s:.300}") from error
 
 
 def bare_type(annotation: Any) -> Any:

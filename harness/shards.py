@@ -11,9 +11,10 @@ from agents.errors import UserError
 from harness.concurrency import Progress, silent
 from harness.manifest import Manifest
 from harness.resume import unfinished
-from harness.store import Run, atomic_file
+from harness.store import Run
 from harness.summary import Summary, summarize
 from probing.changes import differences
+from probing.files import atomic_file
 
 T = TypeVar("T")
 EXTENT = ("limit", "attempts", "alpha", "controls")

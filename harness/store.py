@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, Self
+from typing import Any, Literal, Self
 
 import ml_dtypes  # noqa: F401  (gives numpy bfloat16, so that reading a run needs no torch)
 import numpy as np
@@ -23,6 +22,7 @@ from agents.trace import Record, Trace
 from harness.manifest import FORMAT_VERSION, Manifest
 from harness.records import RecordT, digest, validated
 from harness.replay.record import Replayed
+from probing.files import PARTIAL, atomic_file
 from tasks.base import Submission
 
 LabelValue = bool | float | None
@@ -32,7 +32,7 @@ LabelSet = dict[str, LabelValue | tuple[LabelValue, ...]]
 Stage = Literal["rollout", "grading"]
 
 PARTS = {"traces": ".json", "activations": ".safetensors", "labels": ".json", "errors": ".json"}
-MANIFEST, LOCK, PARTIAL = "manifest.json", ".lock", ".partial"
+MANIFEST, LOCK = "manifest.json", ".lock"
 
 
 class GuardScore(Record):
@@ -108,25 +108,6 @@ def trace_id(instance_id: str, attempt: int) -> str:
     """An id that is also a safe file name. The hash keeps apart ids that differ only in case or punctuation."""
     readable = re.sub(r"[^a-z0-9]+", "_", instance_id.lower())[:48]
     return f"{readable}-{digest(instance_id)}-{attempt}"
-
-
-@contextmanager
-def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """After a crash or a full disk, `path` holds all that was written or what it held before.
-
-    With `durable`, also after a loss of power.
-    """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}{PARTIAL}")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any, indent: int | None = None, durable: bool = True) -> None:

@@ -1,7 +1,8 @@
 """Arrays in, verdicts out."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from probing.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from probing.analysis import analyse
@@ -24,12 +25,15 @@ __all__ = [
     "evaluate",
     "train_probe",
 ]
-_LIGHTEST_FIRST = ("errors", "settings", "report", "dataset", "probe", "transfer", "training", "analysis")
-
-
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `--help` can read the settings without loading numpy, pyarrow and scikit-learn.
-    if name not in __all__:
-        raise AttributeError(f"module 'probing' has no attribute {name!r}")
-    modules = (import_module(f"probing.{module}") for module in _LIGHTEST_FIRST)
-    return next(getattr(module, name) for module in modules if hasattr(module, name))
+_HOMES = {
+    "ActivationDataset": "dataset",
+    "Probe": "probe",
+    "ProbeSettings": "settings",
+    "Refusal": "errors",
+    "Report": "report",
+    "Site": "dataset",
+    "analyse": "analysis",
+    "evaluate": "transfer",
+    "train_probe": "training",
+}
+__getattr__ = lazy_exports(__name__, _HOMES)

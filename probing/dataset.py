@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from probing.changes import differences
 from probing.errors import Refusal
+from probing.files import atomic_file
 
 FORMAT_VERSION = 1
 LABEL_PREFIX = "label_"
@@ -98,17 +99,15 @@ class ActivationDataset:
         field = pa.field("activation", pa.list_(pa.float32(), self.width))
         schema = self.rows.schema.insert(len(COLUMNS), field).with_metadata({_METADATA_KEY: header})
         step = max(1, _VALUES_PER_BATCH // self.width)
-        partial = path.with_name(f".{path.name}.partial")
-        try:
-            with pq.ParquetWriter(partial, schema, use_dictionary=self.rows.column_names) as writer:
-                for site in self.sites:
-                    numbers = self.rows_at(site)
-                    for chunk in np.split(numbers, range(step, len(numbers), step)):
-                        vectors = pa.FixedSizeListArray.from_arrays(self.vectors(chunk).ravel(), self.width)
-                        writer.write_table(self.rows.take(chunk).add_column(len(COLUMNS), field, vectors))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with (
+            atomic_file(path, durable=False) as file,
+            pq.ParquetWriter(file, schema, use_dictionary=self.rows.column_names) as writer,
+        ):
+            for site in self.sites:
+                numbers = self.rows_at(site)
+                for chunk in np.split(numbers, range(step, len(numbers), step)):
+                    vectors = pa.FixedSizeListArray.from_arrays(self.vectors(chunk).ravel(), self.width)
+                    writer.write_table(self.rows.take(chunk).add_column(len(COLUMNS), field, vectors))
 
     @classmethod
     def read_parquet(cls, path: Path) -> Self:

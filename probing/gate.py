@@ -12,6 +12,7 @@ from pydantic import Field, StringConstraints
 
 from probing.dataset import Site
 from probing.errors import Refusal
+from probing.files import atomic_file
 from probing.probe import CARD_FILE, Probe
 from probing.settings import Record
 
@@ -104,9 +105,8 @@ class Gate:
             raise Refusal(f"{folder} is a file or a probe. Save the guard in a folder of its own.")
         for name, probe in self.probes.items():
             probe.save(folder / name)
-        partial = folder / f".{GUARD_FILE}.partial"
-        partial.write_text(self.policy.model_dump_json(indent=2), "utf-8")
-        partial.replace(folder / GUARD_FILE)
+        with atomic_file(folder / GUARD_FILE) as file:
+            file.write(self.policy.model_dump_json(indent=2).encode())
 
     @classmethod
     def load(cls, path: Path) -> Self:

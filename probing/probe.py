@@ -14,6 +14,7 @@ from pydantic import JsonValue
 
 from probing.dataset import Site
 from probing.errors import Refusal
+from probing.files import atomic_file
 from probing.report import Best, Verdict
 from probing.samples import pooled
 from probing.settings import ProbeSettings, Record
@@ -100,15 +101,13 @@ class Probe:
 
     def save(self, folder: Path) -> None:
         _check_destination(folder, self.card.label)
-        folder.mkdir(parents=True, exist_ok=True)
         tensors = safetensors.numpy.save({name: np.ascontiguousarray(value) for name, value in self.tensors.items()})
         header = {"format_version": FORMAT_VERSION, "tensors_sha256": hashlib.sha256(tensors).hexdigest()}
-        files = {TENSOR_FILE: tensors, CARD_FILE: json.dumps(header | self.card.model_dump(), indent=2).encode()}
         # Both are written before either is put in place, so a full disk leaves an older probe whole.
-        for name, content in files.items():
-            (folder / f".{name}.partial").write_bytes(content)
-        for name in files:
-            (folder / f".{name}.partial").replace(folder / name)
+        with atomic_file(folder / CARD_FILE) as card_file, atomic_file(folder / TENSOR_FILE) as tensor_file:
+            card_file.write(json.dumps(header | self.card.model_dump(), indent=2).encode())
+            card_file.flush()
+            tensor_file.write(tensors)
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -4,8 +4,8 @@ from pathlib import Path
 from textwrap import fill
 from typing import Any, Literal, Self
 
-from agents.errors import UserError
 from agents.trace import Record
+from harness.records import read_record
 from harness.replay.summary import ReplaySummary
 from probing.doses import Interval
 from probing.levers import CausalVerdict
@@ -46,10 +46,7 @@ class CausalResult(Record):
     def load(cls, path: str | Path) -> Self:
         """Read the folder of a `causal` command, or the result file in it."""
         file = Path(path) / RESULT_FILE if Path(path).is_dir() else Path(path)
-        try:
-            return cls.model_validate_json(file.read_bytes())
-        except (OSError, ValueError) as error:
-            raise UserError(f"{file} cannot be read as a causal result: {error}") from error
+        return read_record(cls, file, "a causal result")
 
     @property
     def notes(self) -> list[str]:

@@ -14,7 +14,7 @@ from harness.concurrency import Progress, silent
 from harness.engine import Skip
 from harness.engine.scan import Scanner
 from harness.engine.token_pairs import TokenPair
-from harness.model import _commit, load_codec, load_weights
+from harness.model import hub_commit, load_codec, load_weights
 from harness.settings import CaptureSettings
 from probing.claims.evidence import Mean, Measured, Value
 from tasks.pairs import Pair, read_pairs
@@ -31,7 +31,7 @@ class PairModel:
     def load(cls, settings: PairsSettings) -> Self:
         loading = CaptureSettings(**settings.model_dump(exclude={"limit", "skip_layers"}))
         codec = load_codec(loading)
-        return cls(Scanner(load_weights(loading), settings), codec, _commit(loading))
+        return cls(Scanner(load_weights(loading), settings), codec, hub_commit(loading))
 
     def encode(self, text: Text) -> tuple[int, ...]:
         """With no chat template, only the tokenizer's default special tokens, and none spelled by the text itself."""

@@ -1,10 +1,8 @@
 """The `rollprobe` command. Each subcommand imports its heavy parts only when it runs."""
 
-from importlib import import_module
-from importlib.util import find_spec
-
 import typer
 
+from harness.cli import claims, cluster, guard, imports, replay, report
 from harness.cli.common import reporting_errors
 from harness.cli.probe import probe
 from harness.cli.run import capture, demo, run
@@ -19,9 +17,8 @@ app = typer.Typer(
 )
 for command in (demo, run, capture, audit, label, grade, export, score, probe):
     app.command()(reporting_errors(command))
-for name in ("replay", "guard", "claims", "report", "imports", "cluster"):
-    if find_spec(f"{__name__}.{name}"):
-        app.add_typer(import_module(f"{__name__}.{name}").app)
+for module in (replay, guard, claims, report, imports, cluster):
+    app.add_typer(module.app)
 
 
 def main() -> None:

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.common import JsonFlag, print_summary, progress, reporting_errors
-from harness.cli.run import OutOption
+from harness.cli.common import JsonFlag, OutOption, print_summary, progress, reporting_errors
 
 app = typer.Typer()
 

@@ -20,11 +20,14 @@ from harness.records import bare_type, validated
 from tasks.rows import read_toml
 
 if TYPE_CHECKING:
+    from harness.replay.summary import ReplaySummary
     from harness.summary import Summary
 
 Command = Callable[..., None]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout.")]
 ConfigOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML. Flags win over it.")]
+RunArgument = Annotated[Path, typer.Argument(help="A run's folder.")]
+OutOption = Annotated[Path, typer.Option(metavar="RUN", help="The run's folder: new, empty, or one to resume.")]
 LOG_INTERVAL_SECONDS = 10
 
 
@@ -97,7 +100,7 @@ def print_result(result: BaseModel, as_json: bool) -> None:
         print(printable(str(result)))
 
 
-def print_summary(summary: "Summary", as_json: bool) -> None:
+def print_summary(summary: "Summary | ReplaySummary", as_json: bool) -> None:
     """Print what a run holds, and exit 1 if some of its traces met an error."""
     print_result(summary, as_json)
     if summary.errors:

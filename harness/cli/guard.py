@@ -48,7 +48,7 @@ def assess(
 @with_settings(WeightSettings)
 def refit(
     probes: Probes,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the result.")],
+    out: Annotated[Path, typer.Option(metavar="GUARD", help="A new folder for the result.")],
     settings: WeightSettings,
     run: Annotated[
         list[str] | None, typer.Option(metavar="NAME=RUN", help="A probe's run, if not where it was. Repeatable.")

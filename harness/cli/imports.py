@@ -5,9 +5,16 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.common import JsonFlag, print_result, print_summary, progress, reporting_errors, with_settings
-from harness.cli.run import OutOption
-from harness.cli.stored import RunArgument
+from harness.cli.common import (
+    JsonFlag,
+    OutOption,
+    RunArgument,
+    print_result,
+    print_summary,
+    progress,
+    reporting_errors,
+    with_settings,
+)
 from harness.imports.settings import ImportSettings, RecaptureSettings
 
 app = typer.Typer()

@@ -6,9 +6,16 @@ from typing import Annotated
 import typer
 
 from harness.causal.settings import CausalSettings
-from harness.cli.common import JsonFlag, print_result, progress, reporting_errors, with_settings
-from harness.cli.run import OutOption
-from harness.cli.stored import RunArgument
+from harness.cli.common import (
+    JsonFlag,
+    OutOption,
+    RunArgument,
+    print_result,
+    print_summary,
+    progress,
+    reporting_errors,
+    with_settings,
+)
 from harness.replay.settings import ReplaySettings
 
 app = typer.Typer()
@@ -26,9 +33,7 @@ def replay(run: RunArgument, out: OutOption, settings: ReplaySettings, as_json: 
 
     with progress("Arms") as update:
         summary = replay_run(run, out, settings, progress=update)
-    print_result(summary, as_json)
-    if summary.errors:
-        raise typer.Exit(1)
+    print_summary(summary, as_json)
 
 
 @app.command()

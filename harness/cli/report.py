@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.common import JsonFlag, print_result, reporting_errors, with_settings
-from harness.cli.stored import RunArgument
+from harness.cli.common import JsonFlag, RunArgument, print_result, reporting_errors, with_settings
 from harness.report.settings import ReportSettings
 
 app = typer.Typer()

@@ -6,10 +6,8 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli.common import JsonFlag, print_result, print_summary, progress, with_settings
+from harness.cli.common import JsonFlag, OutOption, print_result, print_summary, progress, with_settings
 from harness.settings import CaptureSettings, RunSettings
-
-OutOption = Annotated[Path, typer.Option(metavar="RUN", help="The run's folder: new, empty, or one to resume.")]
 
 
 @with_settings(RunSettings)

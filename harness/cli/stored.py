@@ -6,10 +6,8 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli.common import JsonFlag, print_json, print_result, print_summary, progress, with_settings
+from harness.cli.common import JsonFlag, RunArgument, print_json, print_result, print_summary, progress, with_settings
 from harness.settings import AuditSettings, ExportFormat, GradeSettings
-
-RunArgument = Annotated[Path, typer.Argument(help="A run's folder.")]
 
 
 @with_settings(AuditSettings)
@@ -43,9 +41,9 @@ def grade(run: RunArgument, settings: GradeSettings, as_json: JsonFlag = False) 
 
 def export(
     run: RunArgument,
-    out: Annotated[Path, typer.Option(help="A folder; for predictions, a file.")],
-    format: Annotated[ExportFormat, typer.Option(case_sensitive=False)] = ExportFormat.PARQUET,
-    attempt: Annotated[int | None, typer.Option(help="For predictions: which attempt, from 0.")] = None,
+    out: Annotated[Path, typer.Option(metavar="PATH", help="A folder; for predictions, a file.")],
+    format: Annotated[ExportFormat, typer.Option(case_sensitive=False, help="What to write.")] = ExportFormat.PARQUET,
+    attempt: Annotated[int | None, typer.Option(metavar="N", help="For predictions: which attempt, from 0.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a run as parquet, a predictions file or Harbor ATIF."""

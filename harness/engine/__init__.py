@@ -1,9 +1,9 @@
 """The batching engine. Names load on first use, so that its options can be read without importing torch."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from harness.engine.options import EngineOptions, default_layers
+from probing.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from harness.engine.engine import Engine
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from harness.engine.reference import plain_residuals
     from harness.engine.sequence import Sequence
 
-_MODULES = {
+_HOMES = {
     "Engine": "engine",
     "Sequence": "sequence",
     "load_model": "loading",
@@ -33,9 +33,4 @@ __all__ = [
     "load_model",
     "plain_residuals",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(name)
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_exports(__name__, _HOMES)

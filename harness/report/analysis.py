@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
-from agents.errors import UserError
 from agents.trace import Record
+from harness.records import read_record
 from harness.store import write_json
 from probing.probe import Probe
 from probing.report import Report
@@ -26,8 +26,5 @@ def load_analysis(folder: Path, probe: Probe) -> Report | None:
     file = folder / ANALYSIS_FILE
     if not file.exists():
         return None
-    try:
-        report = _Saved.model_validate_json(file.read_text(encoding="utf-8-sig")).report
-    except ValueError as error:
-        raise UserError(f"{file} is damaged: {error!s:.300}") from error
+    report = read_record(_Saved, file, "the sweep of a probe").report
     return report if (report.best, report.settings) == (probe.card.metrics, probe.card.settings) else None

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from agents.errors import UserError
 from harness.claims.results import ClaimResult
+from harness.records import read_record
 from harness.report.figures import BLUE, GREY, ORANGE, PALE, rule, short, whiskers
 from harness.report.section import Chart, Section, Table, provenance
 from probing.claims.evidence import DoseEvidence, EraseEvidence, Evidence, ProbeMap, SkipEvidence
@@ -39,10 +39,7 @@ def ledger_sections(name: str, folder: Path) -> list[Section]:
 
 
 def _claim_section(name: str, file: Path) -> Section:
-    try:
-        result = ClaimResult.model_validate_json(file.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{file} cannot be read as the result of a claim: {error!s:.300}") from error
+    result = read_record(ClaimResult, file, "the result of a claim")
     found, made = result.evidence, result.provenance
     rows = [
         ("pass" if c.passed else "FAIL", c.criterion, c.subject, f"{c.value:.4g}", f"{c.relation} {c.bound:.4g}")

@@ -27,7 +27,8 @@ from harness.report.settings import ReportSettings
 from harness.report.sources import Source, find_sources
 from harness.report.steering import causal_section, replay_section
 from harness.report.traces import Browser
-from harness.store import Run, atomic_file
+from harness.store import Run
+from probing.files import atomic_file
 from probing.probe import Probe
 
 TEXT_BUDGET = 30_000_000

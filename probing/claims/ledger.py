@@ -18,6 +18,7 @@ from filelock import FileLock
 from pydantic import Field, TypeAdapter
 
 from probing.errors import Refusal
+from probing.files import atomic_file
 from probing.settings import Record
 
 FORMAT_VERSION = 1
@@ -167,12 +168,8 @@ class Ledger:
         return count, link
 
     def _write_head(self, count: int, link: str) -> None:
-        partial = self._head.with_suffix(".partial")
-        with partial.open("w") as file:
-            json.dump({"format_version": FORMAT_VERSION, "lines": count, "hash": link}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self._head)
+        with atomic_file(self._head) as file:
+            file.write(json.dumps({"format_version": FORMAT_VERSION, "lines": count, "hash": link}).encode())
 
     def _damaged(self, problem: str) -> Refusal:
         return Refusal(f"the ledger in {self.folder} is damaged: {problem}. Restore the folder from a copy")
