@@ -22,6 +22,7 @@ from harness.settings import GradeSettings, RunSettings
 from harness.shards import in_shard
 from harness.store import Activations, Run, StoredLabels, StoredTrace
 from harness.summary import Summary, summarize
+from harness.timings import timed
 from tasks.base import Instance, Task
 from tasks.rows import read_rows
 
@@ -105,17 +106,20 @@ def _produce(run: Run, crew: Crew, jobs: dict[str, Job], progress: Progress) -> 
             stored = run.trace(id)
         else:
             order = (jobs[id], checkpoint.recover())
+            recovered = len(order[1])
             with failing_one_trace("rollout"):
                 stored, activations = await crew.produce(order, id, checkpoint.save)
             labels = trace_labels(stored.trace, run.manifest.can_think)
             await write(run.add, stored, activations, StoredLabels(trace=labels, ended=_ended(stored)))
             del order, activations
+            count(stored.trace.turns[recovered:] if jobs[id].script is None else ())
         checkpoint.remove()
         if _ended(stored):
             await grade_trace(run, crew.grader(id), jobs[id].instance, stored)
 
-    # A trace being written or graded has given its place to the next rollout.
-    process(run, list(jobs), work, 2 * crew.room, progress)
+    with timed(run) as count:
+        # A trace being written or graded has given its place to the next rollout.
+        process(run, list(jobs), work, 2 * crew.room, progress)
 
 
 def _ended(stored: StoredTrace) -> bool:

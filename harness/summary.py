@@ -7,6 +7,7 @@ from typing import Self
 
 from agents.trace import Record
 from harness.store import LabelValue, Run
+from harness.timings import Throughput, read_throughput
 
 
 class LabelCounts(Record):
@@ -57,6 +58,8 @@ class Summary(Record):
     labels: dict[str, LabelCounts]
     errors: dict[str, str]
     """Infrastructure errors, by trace. They are in no label's counts."""
+    throughput: Throughput | None
+    """Only `rollprobe run` records it."""
 
     def __str__(self) -> str:
         kind = self.task or ("imported text" if self.retokenised else "prompts")
@@ -67,6 +70,8 @@ class Summary(Record):
         ]
         width = max(map(len, self.labels), default=0)
         lines += [f"  {name:<{width}}  {counts}" for name, counts in self.labels.items()]
+        if self.throughput:
+            lines.append(f"Throughput: {self.throughput}")
         if self.retokenised:
             lines.append("Tokenised again: these tokens need not be those that were sampled.")
         if self.left_out:
@@ -106,4 +111,5 @@ def summarize(path: str | Path) -> Summary:
         stop_reasons=dict(stops.most_common()),
         labels={name: LabelCounts.of(found, stops.total()) for name, found in values.items()},
         errors={id: f"{failure.stage}: {failure.message}" for id, failure in run.failures().items()},
+        throughput=read_throughput(run),
     )

@@ -57,6 +57,7 @@ def run_section(name: str, run: Run) -> Section:
             "turns": f"{turns:,}",
             "tokens in replies": f"{tokens:,}",
             "infrastructure errors": len(summary.errors),
+            **(summary.throughput.rates if summary.throughput else {}),
         },
         charts=charts,
         tables=[
