@@ -55,7 +55,8 @@ class Probed(Record):
             if isinstance(report, Report):
                 best = report.best
                 floor = best.baselines.strongest[1]
-                found = f"nested AUROC {best.nested}, gap {best.gap:+.2f}, baseline {floor:.2f}, p {best.p_value:.3f}"
+                nested = best.nested or "unknown"
+                found = f"nested AUROC {nested}, gap {best.gap:+.2f}, baseline {floor:.2f}, p {best.p_value:.3f}"
                 lines.append(f"  {name:<15} {report.verdict}: {found}")
             else:
                 lines.append(f"  {name:<15} {report}")

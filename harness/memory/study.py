@@ -15,6 +15,7 @@ from harness.memory.pool import CORRECT, GATE_POSITIONS, admitted, memories_of, 
 from harness.memory.results import Condition, MemoryStudy, Probed, correctness
 from harness.memory.retrieval import embed
 from harness.model import LoadedModel
+from harness.report.analysis import save_analysis
 from harness.runner import run_task
 from harness.settings import MemoryStudySettings, RunSettings
 from harness.store import Run, write_json
@@ -112,4 +113,5 @@ def _probed(conditions: dict[str, Run], label: str, seed: int, folder: Path) -> 
     if isinstance(across := attempt(paths), Report):
         dataset = load_dataset(paths)
         anchored(train_probe(dataset, across), dataset, paths).save(folder)
+        save_analysis(folder, across)
     return Probed(across=across, within={name: attempt([run.path]) for name, run in conditions.items()})

@@ -105,6 +105,7 @@ def test_a_signal_is_found_behind_a_stronger_confounded_site():
     assert [site.verdict for site in report.sites] == ["confounded", "signal"]
     assert (report.verdict, report.best.layer) == ("signal", 1)
     assert report.best.nested.auroc < report.sites[0].auroc - 0.1
+    assert "strongest add nothing detectable" in report.reason and "The best of" not in report.reason
 
 
 def test_near_equal_turns_with_random_labels_score_near_chance():
