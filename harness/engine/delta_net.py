@@ -28,11 +28,13 @@ class PackedDeltaNet:
         mixer, hidden_TD = self.mixer, hidden_states.flatten(0, 1)
         mixed_TC = self.convolution(mixer.in_proj_qkv(hidden_TD), batch)
         query, key, value = mixed_TC.split([mixer.key_dim, mixer.key_dim, mixer.value_dim], dim=-1)
+        decay_TH, write_TH = linear(hidden_TD, self.gates_2HD).chunk(2, dim=-1)
         inputs = self.split(
             query.unflatten(-1, (mixer.num_k_heads, -1)),
             key.unflatten(-1, (mixer.num_k_heads, -1)),
             value.unflatten(-1, (mixer.num_v_heads, -1)),
-            *linear(hidden_TD, self.gates_2HD).chunk(2, dim=-1),
+            decay_TH,
+            write_TH,
             self.rate_H,
             mixer.dt_bias,
         )

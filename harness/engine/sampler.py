@@ -47,13 +47,14 @@ def draw(logits_BV: Tensor, samplings: list[Sampling], indices: list[int]) -> li
             clocks_BC = _clocks([(samplings[row].seed, indices[row]) for row in rows], attempt, probs_BV)
             token_B = _race(probs_BV, clocks_BC)
             chosen_B1 = probs_BV.gather(1, token_B[:, None])
-            probs_BV = torch.where(probs_BV > chosen_B1, probs_BV, 0)
+            probs_BV = torch.gt(probs_BV, chosen_B1, out=torch.empty_like(probs_BV)).mul_(probs_BV)
             outcomes.append(torch.stack([token_B.float(), chosen_B1[:, 0], probs_BV.sum(1)], dim=1))
             attempt += 1
         again = []
         for place, (row, tries) in enumerate(zip(rows, torch.stack(outcomes, dim=1).tolist(), strict=True)):
             top_p = samplings[row].top_p
-            inside = [(token, chance) for token, chance, mass_above in tries if top_p == 1 or mass_above < top_p]
+            # Written so that NaN counts as inside, and ends the row's attempts.
+            inside = [(token, chance) for token, chance, mass_above in tries if top_p == 1 or not mass_above >= top_p]
             if not inside:
                 again.append(place)
             elif inside[0][1] > 0:

@@ -1,8 +1,11 @@
 """The paragraphs that an agent can search and read, and its tools."""
 
 import html
+import sys
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from agents.tools import Tool
@@ -23,10 +26,21 @@ def _parameters(required: str, **optional: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": {required: _TEXT, **optional}, "required": [required]}
 
 
-def _words(texts: list[str]) -> Any:
-    import bm25s
+@cache
+def _bm25s() -> ModuleType:
+    """On import bm25s runs a JAX operation if it finds JAX, which then takes three quarters of the GPU's memory."""
+    modules: dict[str, Any] = sys.modules
+    found, modules["jax.lax"] = modules.pop("jax.lax", None), None
+    try:
+        return import_module("bm25s")
+    finally:
+        del modules["jax.lax"]
+        if found:
+            modules["jax.lax"] = found
 
-    return bm25s.tokenize(texts, stopwords="en", token_pattern=r"\w+", return_ids=False, show_progress=False)
+
+def _words(texts: list[str]) -> Any:
+    return _bm25s().tokenize(texts, stopwords="en", token_pattern=r"\w+", return_ids=False, show_progress=False)
 
 
 class Library:
@@ -38,12 +52,10 @@ class Library:
     @cached_property
     def _index(self) -> Any:
         """None if there is no word to find."""
-        import bm25s
-
         words = _words([f"{html.unescape(title)} {' '.join(text)}" for title, text in self._sentences.items()])
         if not any(words):
             return None
-        index = bm25s.BM25()
+        index = _bm25s().BM25()
         index.index(words, show_progress=False)
         return index
 
