@@ -12,7 +12,7 @@ demo: .venv/.ready
 	$(BIN)/rollprobe demo
 
 test: .venv/.ready
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.ready
 	$(BIN)/ruff check
