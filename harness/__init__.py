@@ -36,6 +36,7 @@ _HOMES = {
     "recapture_run": "imports.recapture",
     "ImportSettings": "imports.settings",
     "RecaptureSettings": "imports.settings",
+    "save_probe": "probes",
     "AuditSettings": "settings",
     "CaptureSettings": "settings",
     "GradeSettings": "settings",

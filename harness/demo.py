@@ -6,23 +6,22 @@ from agents.trace import Position, Record
 from harness.audit import Audit, audit_run
 from harness.concurrency import Progress, silent
 from harness.datasets import load_dataset
-from harness.guard.canaries import anchored
+from harness.probes import save_probe
 from harness.replay.runner import replay_run
 from harness.replay.settings import ReplaySettings
 from harness.replay.summary import ReplaySummary
-from harness.report.analysis import save_analysis
 from harness.report.writer import WrittenReport, write_report
 from harness.runner import run_task
 from harness.settings import AuditSettings, RunSettings
 from harness.store import Run
 from harness.summary import Summary
-from probing import ProbeSettings, Refusal, Report, analyse, train_probe
+from probing import ProbeSettings, Refusal, Report, analyse
 
 LABEL = "answer_correct"
 SETTINGS = RunSettings(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     data="synthetic",
-    limit=64,
+    limit=128,
     constrain=True,
     max_turns=4,
     max_new_tokens=64,
@@ -74,8 +73,6 @@ def steer_briefly(out: Path, report: Report | None, progress: Progress = silent)
         "position": Position.PRE_TOOL,
     }
     if report:
-        dataset = load_dataset(out)
-        anchored(train_probe(dataset, report), dataset, out).save(out / "probe")
-        save_analysis(out / "probe", report)
+        save_probe(load_dataset(out), report, [out], out / "probe")
         direction = {"probe": out / "probe"}
     return replay_run(out, out / "replay", REPLAY.model_copy(update=direction), progress=progress)

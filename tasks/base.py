@@ -65,10 +65,10 @@ class Task(ABC, Generic[InstanceT]):
     @abstractmethod
     def grade(self, instance: InstanceT, submission: Submission) -> Labels: ...
 
-    def prepare(self, instances: Sequence[InstanceT]) -> None:  # noqa: B027
+    def prepare(self, instances: Sequence[InstanceT]) -> None:
         """Check, before the model loads, that these instances can run."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Release what `prepare` took, however the run ends."""
 
     def oracle(self, instance: InstanceT) -> list[Call]:

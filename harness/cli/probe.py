@@ -22,9 +22,8 @@ def probe(
 ) -> None:
     """Probe every layer and position for a label, with controls, and give a verdict."""
     from harness.datasets import load_dataset
-    from harness.guard.canaries import anchored
-    from harness.report.analysis import save_analysis
-    from probing import Probe, analyse, evaluate, train_probe
+    from harness.probes import save_probe
+    from probing import Probe, analyse, evaluate
 
     if saved:
         unused = sorted(settings.model_fields_set - {"label", "threshold"}) + (["out"] if out else [])
@@ -39,9 +38,7 @@ def probe(
     # Printed first, so that a folder that cannot be written does not cost the analysis.
     print_result(report, as_json)
     if out:
-        trained = anchored(train_probe(dataset, report), dataset, datasets)
-        trained.save(out)
-        save_analysis(out, report)
+        trained = save_probe(dataset, report, datasets, out)
         typer.echo(f"Saved the probe ({report.verdict}) in {out}", err=True)
         if not trained.card.canaries:
             typer.echo("It has no canaries, so it cannot guard: no traces.parquet is beside the data.", err=True)
