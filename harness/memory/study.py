@@ -10,16 +10,15 @@ from agents.errors import InfrastructureError, UserError
 from agents.trace import Position
 from harness.concurrency import Progress, silent
 from harness.datasets import load_dataset
-from harness.guard.canaries import anchored
 from harness.memory.pool import CORRECT, GATE_POSITIONS, admitted, memories_of, risks_of, split
 from harness.memory.results import Condition, MemoryStudy, Probed, correctness
 from harness.memory.retrieval import embed
 from harness.model import LoadedModel
-from harness.report.analysis import save_analysis
+from harness.probes import save_probe
 from harness.runner import run_task
 from harness.settings import MemoryStudySettings, RunSettings
 from harness.store import Run, write_json
-from probing import ProbeSettings, Refusal, Report, analyse, train_probe
+from probing import ProbeSettings, Refusal, Report, analyse
 from tasks.hotpotqa.memory import Memory, MemoryQA, MemorySettings, RemindedQuestion
 from tasks.hotpotqa.questions import Question
 from tasks.hotpotqa.task import HotpotQA, HotpotSettings
@@ -112,6 +111,5 @@ def _probed(conditions: dict[str, Run], label: str, seed: int, folder: Path) -> 
     paths = [run.path for run in conditions.values()]
     if isinstance(across := attempt(paths), Report):
         dataset = load_dataset(paths)
-        anchored(train_probe(dataset, across), dataset, paths).save(folder)
-        save_analysis(folder, across)
+        save_probe(dataset, across, paths, folder)
     return Probed(across=across, within={name: attempt([run.path]) for name, run in conditions.items()})

@@ -1,0 +1,81 @@
+"""Every command at two sizes, on a tiny random model so that the time is the harness's own."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+from harness.cli import app
+from harness.cli.common import JsonFlag
+from scripts.benchmarks.machine import hardware, seconds
+from scripts.benchmarks.results import show
+from tasks.hotpotqa import HotpotQA
+from tasks.pairs import GENERATORS
+from tests.tiny import save_tiny_model
+
+RUN = "run hotpotqa --model ../model --data synthetic --limit {size} --max-turns 2 --max-new-tokens 16 --out run"
+COMMANDS = {
+    "help": "--help",
+    "run": RUN,
+    "run, finished": RUN,
+    "show": "show run",
+    "audit": "audit run",
+    "label": "label run",
+    "grade": "grade run",
+    "export parquet": "export run --format parquet --out parquet",
+    "export atif": "export run --format atif --out atif",
+    "export predictions": "export run --format predictions --out predictions.json",
+    "score": "score hotpotqa --data questions.jsonl --predictions predictions.json",
+    "import": "import atif --model ../model --out imported",
+    "recapture": "recapture run --layers 0,1,2,3",
+    "capture": "capture prompts.jsonl --model ../model --out prompts",
+    "probe": "probe prompts --out probe",
+    "assess": "assess probe --model ../model --prompts prompts.jsonl",
+    "refit": "refit probe --model ../model --out refitted",
+    "replay": "replay prompts --probe probe --alpha 2 --controls 1 --limit {tenth} --new-tokens 8 --out replayed",
+    "pairs": "pairs pairs.jsonl --model ../model",
+    "report": "report run probe replayed --out report.html",
+}
+
+
+def commands(small: int = 20, large: int = 1000, as_json: JsonFlag = False) -> None:
+    """Time each command in a new process on a small input, and in this one, as its function, on both sizes."""
+    report = {}
+    with tempfile.TemporaryDirectory() as folder:
+        save_tiny_model(Path(folder, "model"))
+        for name, size, execute in [("process", small, _spawn), ("small", small, _call), ("large", large, _call)]:
+            Path(folder, name).mkdir()
+            with contextlib.chdir(Path(folder, name)):
+                report[f"{name}_seconds"] = _time_all(size, execute)
+    show({"hardware": hardware(), "rows": {"small": small, "large": large}} | report, as_json)
+
+
+def _time_all(size: int, execute: Callable[[list[str]], None]) -> dict[str, float]:
+    task = HotpotQA(HotpotQA.Settings(data="synthetic"))
+    files = {
+        "questions": ({"id": each.id, "question": "?", "answer": "a"} for each in task.instances()),
+        "prompts": (
+            {"prompt": f"Tell me of {['cats', 'boats'][n % 2]} number {n}.", "label": n % 2} for n in range(size)
+        ),
+        "pairs": ({"sentence_good": pair.good, "sentence_bad": pair.bad} for pair in GENERATORS["agreement"](0)),
+    }
+    for name, rows in files.items():
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, islice(rows, size))))
+    lines = {name: line.format(size=size, tenth=size // 10).split() for name, line in COMMANDS.items()}
+    return {name: round(seconds(partial(execute, words)), 2) for name, words in lines.items()}
+
+
+def _spawn(words: list[str]) -> None:
+    subprocess.run([Path(sys.executable).with_name("rollprobe"), *words], check=True, capture_output=True)
+
+
+def _call(words: list[str]) -> None:
+    if (result := CliRunner().invoke(app, words)).exit_code:
+        raise RuntimeError(f"{' '.join(words)}: {result.output}") from result.exception
