@@ -23,7 +23,7 @@ def decision_pairs(path: str | Path, alternative: str, window: int = 1) -> Itera
     """
     run = Run(path)
     if run.manifest.task is None:
-        raise UserError(f"{path} holds plain prompts, which have no tool calls")
+        raise UserError(f"{path} holds plain prompts or imported traces; decisions come from a run of a task")
     codec = load_codec(validated(RunSettings, run.manifest.settings, f"the settings of {path}"))
     check_tokenizer(path, codec)
     openings = cache(lambda chosen: _openings(codec, chosen, alternative))

@@ -34,7 +34,7 @@ class ShownTrace(Record):
                 for name, value in action.call.arguments.items():
                     add(f"  {name}", value)
                 if action.result:
-                    add("result" if action.result.ok else "result (failed)", action.result.output)
+                    add("result (failed)" if action.result.ok is False else "result", action.result.output)
             add("error", turn.error)
             add("feedback", turn.feedback)
         lines.append("")

@@ -127,7 +127,7 @@ function tokenPiece({ text, at, positions }) {
 function actionBlocks({ name, arguments: values, result }) {
   return [
     block("call", name, values.map(([key, value]) => el("div", "argument", soft(key), el("pre", "", value)))),
-    result && textBlock(result.ok ? "" : "failed", result.ok ? "result" : "result: failed", result.output || "(empty)"),
+    result && textBlock(result.ok === false ? "failed" : "", result.ok === false ? "result: failed" : "result", result.output || "(empty)"),
   ];
 }
 
