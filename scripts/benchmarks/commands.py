@@ -39,7 +39,7 @@ COMMANDS = {
     "probe": "probe prompts --out probe",
     "assess": "assess probe --model ../model --prompts prompts.jsonl",
     "refit": "refit probe --model ../model --out refitted",
-    "replay": "replay prompts --probe probe --alpha 2 --controls 1 --limit {tenth} --new-tokens 8 --out replayed",
+    "replay": "replay prompts --probe probe --alpha 2 --limit {tenth} --depth turn --new-tokens 8 --out replayed",
     "pairs": "pairs pairs.jsonl --model ../model",
     "report": "report run probe replayed --out report.html",
 }
