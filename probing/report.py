@@ -143,7 +143,8 @@ class Report(Record):
                 [str(turn.turn), _classes(turn.counts), str(turn.probe), f"{turn.baselines.strongest[1]:.3f}"]
                 for turn in best.by_turn
             ]
-            lines += ["", "By turn, on traces still running", *_aligned([["turn", "+/-", "AUROC", "baseline"], *turns])]
+            heading = "By turn, on traces still running (at the best site and K, so too high as well)"
+            lines += ["", heading, *_aligned([["turn", "+/-", "AUROC", "baseline"], *turns])]
         return "\n".join([*lines, "", f"Verdict: {self.verdict}. {self.reason}"])
 
     def _table(self) -> list[str]:
