@@ -20,11 +20,11 @@ from tasks.hotpotqa import HotpotQA
 from tasks.pairs import GENERATORS
 from tests.tiny import save_tiny_model
 
-RUN = "run hotpotqa --model ../model --data synthetic --limit {size} --max-turns 2 --max-new-tokens 16 --out run"
+RUN = "run hotpotqa --model ../model --data synthetic --limit {size} --layers 1,2 --max-turns 2 --max-new-tokens 16"
 COMMANDS = {
     "help": "--help",
-    "run": RUN,
-    "run, finished": RUN,
+    "run": f"{RUN} --out run",
+    "run, finished": f"{RUN} --out run",
     "show": "show run",
     "audit": "audit run",
     "label": "label run",
@@ -36,10 +36,15 @@ COMMANDS = {
     "import": "import atif --model ../model --out imported",
     "recapture": "recapture run --layers 0,1,2,3",
     "capture": "capture prompts.jsonl --model ../model --out prompts",
+    "capture, shard 0": "capture prompts.jsonl --model ../model --shard 0/2 --out shard0",
+    "capture, shard 1": "capture prompts.jsonl --model ../model --shard 1/2 --out shard1",
+    "merge": "merge shard0 shard1 --out merged",
     "probe": "probe prompts --out probe",
     "assess": "assess probe --model ../model --prompts prompts.jsonl",
     "refit": "refit probe --model ../model --out refitted",
     "replay": "replay prompts --probe probe --alpha 2 --limit {tenth} --depth turn --new-tokens 8 --out replayed",
+    "causal": "causal prompts --probe probe --limit {fiftieth} --out causal",
+    "guard": "guard probe --out guard",
     "pairs": "pairs pairs.jsonl --model ../model",
     "report": "report run probe replayed --out report.html",
 }
@@ -68,7 +73,8 @@ def _time_all(size: int, execute: Callable[[list[str]], None]) -> dict[str, floa
     }
     for name, rows in files.items():
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, islice(rows, size))))
-    lines = {name: line.format(size=size, tenth=size // 10).split() for name, line in COMMANDS.items()}
+    sizes = {"size": size, "tenth": size // 10, "fiftieth": max(size // 50, 2)}
+    lines = {name: line.format(**sizes).split() for name, line in COMMANDS.items()}
     return {name: round(seconds(partial(execute, words)), 2) for name, words in lines.items()}
 
 

@@ -12,4 +12,4 @@ def show(report: dict[str, Any], as_json: bool) -> None:
     for name, value in report.items():
         parts = value.items() if isinstance(value, dict) else [("", value)]
         for part, item in parts:
-            print(f"{f'{name} {part}':<44}{f'{item:.4g}' if isinstance(item, float) else item}")
+            print(f"{f'{name} {part}':<47} {f'{item:.4g}' if isinstance(item, float) else item}")
