@@ -15,7 +15,7 @@ from harness.engine.loading import fingerprint
 from harness.manifest import RECAPTURING, stored_settings
 from harness.marks import captured_positions, expected_marks
 from harness.model import load_codec, load_weights, tokenizer_hash
-from harness.recompute import Tolerance, compare
+from harness.recompute import Tolerance, compare, rounding_error
 from harness.settings import AuditSettings, CaptureSettings, RunSettings
 from harness.store import Run, StoredTrace
 
@@ -140,5 +140,7 @@ def _recompute(
         problems += [f"{id}: {problem}" for problem in wrong]
         progress(number, len(sample))
     if median(errors) > (limit := Tolerance.of(model).median):
-        problems.append(f"the median vector is off a plain forward pass by {median(errors):.2g}, over {limit:g}")
+        limit = max(limit, 2 * rounding_error(model, stored.trace.token_ids, run.activations(id)))
+    if median(errors) > limit:
+        problems.append(f"the median vector is off a plain forward pass by {median(errors):.2g}, over {limit:.2g}")
     return errors, problems

@@ -66,6 +66,22 @@ def compare(
     return errors, problems
 
 
+def rounding_error(model: Any, token_ids: Sequence[int], activations: Activations) -> float:
+    """How far rounding alone moves the median vector: between two plain passes whose embeddings differ in the last bit.
+
+    A deep model can amplify that beyond the usual bound on the median.
+    """
+
+    def jitter(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
+        noise = torch.rand(output.shape, generator=torch.Generator().manual_seed(0)).to(output.device) - 0.5
+        return (output * (1 + noise * 2 * torch.finfo(output.dtype).eps)).to(output.dtype)
+
+    plain = partial(plain_residuals, model, token_ids, list(activations.layers), activations.token_indices.tolist())
+    first = plain().float()
+    with model.get_input_embeddings().register_forward_hook(jitter):
+        return float(((plain() - first).norm(dim=-1) / first.norm(dim=-1)).median())
+
+
 def _steer(edit: Edit, vector: Tensor, centre: Tensor, _block: Any, _inputs: Any, output: Tensor) -> Tensor:
     """An ordinary hook, which shares no arithmetic with the engine."""
     rows, unit = output[0, edit.start : edit.stop].float(), vector / vector.norm()

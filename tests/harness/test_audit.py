@@ -8,6 +8,7 @@ from harness import AuditSettings, Run, audit_run, run_task
 from harness.engine import load_model, plain_residuals
 from harness.store import Activations
 from tests.harness.doubling import Doubling
+from tests.tiny import tiny_model, tiny_tokenizer
 
 EVERY_TRACE, NO_WEIGHTS = AuditSettings(sample=100), AuditSettings(sample=0)
 
@@ -99,3 +100,20 @@ def test_bfloat16_allows_rounding_but_no_neighbour(tmp_path, settings, model_fol
 
     rewrite(tmp_path, change)
     assert audit_run(tmp_path).sound == ((token_shift, layer) == (0, 1))
+
+
+def test_a_model_that_amplifies_rounding_is_judged_by_its_own_rounding(tmp_path, settings):
+    tokenizer, folder = tiny_tokenizer("qwen3_6"), tmp_path / "deep"
+    tokenizer.save_pretrained(folder)
+    kinds = ["linear_attention", "full_attention"] * 12
+    tiny_model("qwen3_5_text", len(tokenizer), num_hidden_layers=24, layer_types=kinds).save_pretrained(folder)
+    run_task(Doubling(), tmp_path / "run", settings(model=str(folder), limit=2, dtype="bfloat16", layers=(20, 23)))
+    audit = audit_run(tmp_path / "run")
+    assert audit.median_error > 0.05
+    assert audit.sound, audit.problems
+
+
+def test_bfloat16_vectors_that_are_all_a_little_off_fail(tmp_path, settings):
+    run_task(Doubling(), tmp_path, settings(limit=1, dtype="bfloat16"))
+    rewrite(tmp_path, lambda indices, layers: (indices, {n: (v * 1.15).astype(v.dtype) for n, v in layers.items()}))
+    assert "the median vector" in audit_run(tmp_path).problems[0]
