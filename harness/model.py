@@ -18,6 +18,8 @@ from harness.settings import AssessSettings, CaptureSettings, RunSettings, Weigh
 
 def load_codec(settings: RunSettings | CaptureSettings | AssessSettings) -> ChatCodec:
     """The model's tokenizer and template, without its weights."""
+    if settings.model.startswith(("/", ".", "~")) and not Path(settings.model).is_dir():
+        raise UserError(f"cannot load model {settings.model!r}: there is no such folder")
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             settings.model, revision=settings.revision, trust_remote_code=settings.trust_remote_code
