@@ -12,14 +12,14 @@ from typing import Any
 import psutil
 import torch
 
-from agents.errors import InfrastructureError, Overflow, UserError
+from agents.errors import InfrastructureError, Overflow
 from harness.engine.cache import Cache
 from harness.engine.executor import Executor, record_effects
 from harness.engine.interventions import Intervention
 from harness.engine.kernels import Kernels, kernels_for
 from harness.engine.loading import blocks_of, check_supported, fingerprint, twin_of
 from harness.engine.model import PackedModel
-from harness.engine.options import EngineOptions
+from harness.engine.options import EngineOptions, check_layers
 from harness.engine.sampler import FAILED, draw
 from harness.engine.scheduler import Scheduler
 from harness.engine.self_check import SelfCheck
@@ -53,8 +53,7 @@ class Engine:
         self.max_sequences = options.max_sequences
         self.block_count = len(blocks_of(model))
         self.layers = list(layers)
-        if wrong := [layer for layer in layers if not 0 <= layer < self.block_count]:
-            raise UserError(f"no layer {wrong[0]}: the model has layers 0 to {self.block_count - 1}")
+        check_layers(layers, self.block_count)
         self.births = count()
         self.stats: Counter[str] = Counter()
         """Counts of steps, computed_tokens, shared_tokens, sampled_tokens and evictions."""

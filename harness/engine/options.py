@@ -1,7 +1,10 @@
 """Settings of the engine."""
 
+from collections.abc import Iterable
+
 from pydantic import Field
 
+from agents.errors import UserError
 from agents.trace import Record
 
 
@@ -26,3 +29,8 @@ class EngineOptions(Record):
 def default_layers(block_count: int) -> list[int]:
     """The blocks that end at the same relative depths as blocks 11, 23, 31, 43 and 55 of 64."""
     return sorted({max(round((layer + 1) * block_count / 64) - 1, 0) for layer in (11, 23, 31, 43, 55)})
+
+
+def check_layers(layers: Iterable[int], block_count: int) -> None:
+    if wrong := [layer for layer in layers if not 0 <= layer < block_count]:
+        raise UserError(f"no layer {wrong[0]}: the model has layers 0 to {block_count - 1}")

@@ -15,7 +15,7 @@ from harness.concurrency import Progress, run_to_completion, silent
 from harness.engine import scan_sequences
 from harness.engine.engine import Engine
 from harness.engine.loading import blocks_of, check_supported
-from harness.engine.options import EngineOptions
+from harness.engine.options import EngineOptions, check_layers
 from harness.engine.scan_trees import TreeScan
 from harness.engine.token_pairs import Condition, TokenPair
 
@@ -116,8 +116,7 @@ class Scanner:
     def check(self, pairs: Sequence[TokenPair], layers: Sequence[int] = ()) -> tuple[list[int], list[int]]:
         """Check a request, and give the numbers of its short pairs and of its long ones."""
         config = self.model.config
-        if wrong := [layer for layer in layers if not 0 <= layer < self.block_count]:
-            raise UserError(f"no layer {wrong[0]}: the model has layers 0 to {self.block_count - 1}")
+        check_layers(layers, self.block_count)
         short: list[int] = []
         long: list[int] = []
         for number, pair in enumerate(pairs):

@@ -12,6 +12,7 @@ from agents.context import Sampling
 from agents.errors import UserError
 from harness.engine.cache import Allocation, Snapshot
 from harness.engine.interventions import Applied, Intervention
+from harness.engine.options import check_layers
 
 if TYPE_CHECKING:
     from harness.engine.engine import Engine
@@ -86,8 +87,7 @@ class Sequence:
 
     def intervene(self, intervention: Intervention) -> None:
         """Add an intervention on tokens that are not computed yet."""
-        if not 0 <= intervention.layer < self.engine.block_count:
-            raise UserError(f"no layer {intervention.layer}: the model has layers 0 to {self.engine.block_count - 1}")
+        check_layers([intervention.layer], self.engine.block_count)
         terms = intervention.terms(self.engine.width)
         if intervention.start < self.reached:
             raise UserError(f"cannot intervene from token {intervention.start}: {self.reached} are already computed")
