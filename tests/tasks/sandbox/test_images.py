@@ -82,7 +82,8 @@ def registry():
 
 
 def local(registry):
-    return {tag for image in client().api.images(registry.name) for tag in image["RepoTags"]}
+    """An image is listed without tags while its pull is finishing."""
+    return {tag for image in client().api.images(registry.name) for tag in image["RepoTags"] or ()}
 
 
 def test_images_are_pulled_ahead_and_only_those_pulled_are_removed(registry, capsys):
