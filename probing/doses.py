@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+from scipy import optimize, stats
 
 from probing.settings import Record
 
@@ -40,13 +40,19 @@ class Interval(Record):
     high: float | None
     error: float | None
     instances: int
+    discordant: float | None = None
+    """For a change between -1 and +1: its mean size, which is the share of binary pairs that disagree."""
 
     def __str__(self) -> str:
         return f"{self.mean:+.2f}" + ("" if self.low is None else f" [{self.low:+.2f}, {self.high:+.2f}]")
 
-    def reach(self, level: float = 0.05) -> float:
-        """The half-width of the two-sided interval at this level."""
-        return np.inf if self.error is None else float(stats.t.isf(level / 2, self.instances - 1) * self.error)
+    def reach(self, level: float = 0.05, towards: float = 0.0) -> float:
+        """From the mean to the end of the two-sided interval at this level, on the side where `towards` lies."""
+        if self.error is None:
+            return np.inf
+        if self.discordant is None:
+            return float(stats.t.isf(level / 2, self.instances - 1) * self.error)
+        return _score_reach(self.mean if towards > self.mean else -self.mean, self.discordant, self.instances, level)
 
 
 class Comparison(Record):
@@ -100,14 +106,14 @@ def _dose(arms: Arms, column: int) -> Dose:
     measures = {}
     for kind, arrays in {"shift": arms.shifts, "rate": arms.rates, "change": arms.changes}.items():
         for name, values in arrays.items():
-            own, *others = (interval(each, arms.instances, kind) for each in values[:, :, column].T)
+            own, *others = (interval(each, arms.instances, _kind(name, kind)) for each in values[:, :, column].T)
             if own:
                 measures[name] = Comparison(direction=own, random=tuple(other.mean for other in others if other))
     by_label = {
         word: {
             name: found
             for name, values in arms.shifts.items()
-            if (found := interval(values[among, 0, column], arms.instances[among], "shift"))
+            if (found := interval(values[among, 0, column], arms.instances[among], _kind(name, "shift")))
         }
         for word, label in (("true", 1), ("false", 0))
         if (among := arms.labels == label).any()
@@ -128,11 +134,16 @@ def _dose(arms: Arms, column: int) -> Dose:
     )
 
 
+def _kind(name: str, kind: str) -> str:
+    return name if name == "probability" else kind
+
+
 def interval(values_T: np.ndarray, instances_T: np.ndarray, kind: str) -> Interval | None:
     """Each instance counts once, however many traces it has. None if no value is known.
 
-    A `shift` has Student's interval and a `rate` Wilson's. A `change` of a label has Student's with half an
-    observation added at each of -1 and +1, so that a few equal results do not pass for certainty.
+    A `shift` has Student's interval, a `rate` Wilson's, and a `change` of a label Tango's. The last two stay within
+    what is possible, and do not take a few equal results for certainty. A label that moves by more than 1 is a shift.
+    A `probability` is a shift that is cut off at -1 and +1.
     """
     known = np.isfinite(values_T)
     if not known.any():
@@ -142,13 +153,36 @@ def interval(values_T: np.ndarray, instances_T: np.ndarray, kind: str) -> Interv
     count, mean = len(means), float(means.mean())
     if count < 2:
         return Interval(mean=mean, low=None, high=None, error=None, instances=count)
-    error = np.sqrt((np.square(means - mean).sum() + (kind != "shift")) / (count - 1) / count)
-    centre, reach = mean, stats.t.isf(0.025, count - 1) * error
+    error, discordant = means.std(ddof=1) / np.sqrt(count), None
     if kind == "rate":
         weight = 1.96**2 / count
-        centre = (mean + weight / 2) / (1 + weight)
-        reach = np.sqrt(weight * mean * (1 - mean) + weight**2 / 4) / (1 + weight)
-    return Interval(mean=mean, low=centre - reach, high=centre + reach, error=error, instances=count)
+        reach = np.sqrt(weight * mean * (1 - mean) + weight**2 / 4)
+        low, high = np.clip((mean + weight / 2 + np.array([-reach, reach])) / (1 + weight), 0, 1)
+    elif kind == "change" and np.abs(values_T[known]).max() <= 1:
+        discordant = float(np.abs(means).mean())
+        low, high = (mean + side * _score_reach(side * mean, discordant, count, 0.05) for side in (-1, 1))
+    else:
+        low, high = mean + np.array([-1, 1]) * stats.t.isf(0.025, count - 1) * error
+    if kind == "probability":
+        low, high = max(low, -1), min(high, 1)
+    return Interval(mean=mean, low=low, high=high, error=error, instances=count, discordant=discordant)
+
+
+def _score_reach(mean: float, discordant: float, count: int, level: float) -> float:
+    """How far above the mean Tango's score interval for paired proportions ends. Against zero it is McNemar's test.
+
+    A fractional change counts as that share of a whole one, which can only overstate its variance.
+    """
+    fell, z = (discordant - mean) / 2, stats.norm.isf(level / 2)
+
+    def excess(change: float) -> float:
+        linear = (2 - mean) * change - discordant
+        likeliest_fall = (np.sqrt(max(linear**2 + 8 * fell * change * (1 - change), 0)) - linear) / 4
+        return change - mean - z * np.sqrt(max(2 * likeliest_fall + change * (1 - change), 0) / count)
+
+    # Where all pairs are alike the mean itself is a root, so the search starts just past it.
+    start = mean + 1e-6
+    return (optimize.brentq(excess, start, 1) if start < 1 else 1) - mean
 
 
 def specific_shift(relative: np.ndarray, by_temperature: np.ndarray) -> np.ndarray:

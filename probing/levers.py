@@ -172,7 +172,8 @@ class _Sweep:
             if outside and not self.is_signed(dose, name):
                 continue
             if not outside:
-                gap, reach = min(effect.mean - low, high - effect.mean), effect.reach()
+                sides = [(abs(bound - effect.mean), effect.reach(towards=bound)) for bound in (low, high)]
+                gap, reach = max(sides, key=lambda side: side[1] / max(side[0], 1e-9))
             elif abs(effect.mean) <= reach or name != "specific":
                 gap = abs(effect.mean)
             else:
@@ -238,7 +239,7 @@ class _Sweep:
                 return _inconclusive(f"{reason} Fork where the choice is open, or name another --target.")
         for dose in self.usable:
             changed = dose.measures[self.decision]
-            if changed.direction.mean - changed.direction.reach() > changed.random_range(self.level)[1]:
+            if (changed.direction.low or 0) > changed.random_range(self.level)[1]:
                 return _inconclusive(
                     f"Alpha {dose.alpha:+g} changes {changed.direction.mean:.0%} of decisions, more than random "
                     "directions do, with no specific effect on the target. Name another --target."

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 from probing.doses import Arms, doses, interval, specific_shift
 from probing.levers import judge
@@ -65,6 +65,43 @@ def test_intervals_equal_scipys():
     assert (found.low, found.high) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
     found = interval(1.0 * (np.arange(9) < 2), np.arange(9), "rate")
     assert (found.low, found.high) == pytest.approx(stats.binomtest(2, 9).proportion_ci(method="wilson"), abs=1e-4)
+
+
+def paired(rose, fell, count):
+    return interval(np.repeat([1.0, -1, 0], [rose, fell, count - rose - fell]), np.arange(count), "change")
+
+
+@pytest.mark.parametrize("count", [2, 6, 12, 500])
+def test_pairs_that_are_all_alike_are_not_certain(count):
+    unseen = stats.binomtest(0, count).proportion_ci(method="wilson").high
+    found = [(each.low, each.high) for each in (paired(0, 0, count), paired(count, 0, count), paired(0, count, count))]
+    np.testing.assert_allclose(found, [(-unseen, unseen), (1 - 2 * unseen, 1), (-1, 2 * unseen - 1)], atol=1e-6)
+
+
+def test_a_paired_interval_ends_where_the_score_test_rejects():
+    found = paired(7, 2, 15)
+    for change in (found.low, found.high):
+        fall = optimize.minimize_scalar(
+            lambda p, d=change: -stats.multinomial.logpmf([7, 2, 6], 15, [p + d, p, 1 - 2 * p - d]),
+            bounds=(max(-change, 0), (1 - change) / 2),
+        ).x
+        assert abs(5 / 15 - change) / np.sqrt((2 * fall + change * (1 - change)) / 15) == pytest.approx(1.96, abs=1e-3)
+    assert found.reach(2 * stats.norm.sf(5 / 9**0.5)) == pytest.approx(found.mean)
+
+
+def test_an_interval_stays_within_what_is_possible():
+    assert all(-1 <= (each := paired(a, b, 6)).low < each.high <= 1 for a in range(7) for b in range(7 - a))
+    assert (
+        flat_sweep([0.5], 0, 1.0 * (np.arange(12)[:, None] > 0) * 0.99)[0].measures["probability"].direction.high == 1
+    )
+    turns = interval(np.array([3.0, 5, 4, 9]), np.arange(4), "change")
+    assert (turns.low, turns.high) == pytest.approx(stats.ttest_1samp([3, 5, 4, 9], 0).confidence_interval())
+
+
+def test_few_outcomes_neither_rule_a_lever_out_nor_show_one():
+    assert judge(sweep(0, slope=0, traces=12, noise=0.1, outcome=0), "label_won").verdict == "inconclusive"
+    # Six of six has a chance of 1 in 32, and twelve tests are made.
+    assert judge(sweep(0, slope=0, traces=6, noise=0.1, outcome=ALPHAS > 0.1), "label_won").verdict == "inconclusive"
 
 
 @pytest.mark.parametrize("scale", [0.0, 0.4, 1.0, 3.0])
