@@ -30,7 +30,7 @@ def toggle_thinking(replay: Replay, label: str | None) -> PositiveControl | None
     old, new = model.codec.opening(_ASKING), toggled.codec.opening(_ASKING)
     same = len(common_start(old, new))
     old, new = old[same:], new[same:]
-    sampling = replay.settings.model_dump(include={"temperature", "new_tokens"})
+    sampling = replay.settings.model_dump(include={"temperature", "max_new_tokens"})
     settings = ReplaySettings(alpha=(0,), depth="turn", take_over=True, **sampling)
     room = asyncio.Semaphore(arms_at_once(model.engine, settings))
 

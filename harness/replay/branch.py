@@ -25,7 +25,7 @@ class Branch(Episode):
 
     def __init__(self, *episode: Any, arm: Arm, fork: Mark, replay: ReplaySettings, **options: Any) -> None:
         super().__init__(*episode, **options)
-        self._arm, self._new_tokens = arm, replay.new_tokens
+        self._arm, self._max_new_tokens = arm, replay.max_new_tokens
         self._repeated = fork.position if replay.steer == "every_turn" and arm.changes else None
         self._rows: dict[Intervention, int] = {}
         self._steer(fork.token_index, None if replay.steer == "continuous" else fork.token_index + 1)
@@ -102,8 +102,8 @@ class Branch(Episode):
 
     async def _draw_once(self, start: int, deadline: float | None) -> list[int]:
         sampling = self._sampling(start, deadline)
-        if self._new_tokens:
-            left = self._first_mark + 1 + self._new_tokens - len(self.context.tokens)
+        if self._max_new_tokens:
+            left = self._first_mark + 1 + self._max_new_tokens - len(self.context.tokens)
             sampling = replace(sampling, max_tokens=min(sampling.max_tokens, left))
         await self.context.sample(sampling)
         return self.context.tokens[start:]

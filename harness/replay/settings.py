@@ -43,7 +43,7 @@ class SteeringSettings(WorkerSettings):
     )
     temperature: float | None = Field(None, ge=0, allow_inf_nan=False, description="0 is greedy. Default: the run's.")
     seed: int = Field(0, ge=0, description="Seed of the random directions. Sampling keeps each trace's own noise.")
-    dtype: Literal["float32", "bfloat16"] | None = Field(None, description="Default: the run's.")
+    dtype: Literal["float32", "bfloat16", "float16"] | None = Field(None, description="Default: the run's.")
     model: str | None = Field(
         None, description="Where the run's model is now, if it has moved.", json_schema_extra=MAY_DIFFER
     )
@@ -77,7 +77,7 @@ class ReplaySettings(ShardSettings, SteeringSettings):
     patch: str | None = Field(None, description="Put this trace's activation in the place of each one's own.")
     steer: Steer = Field("once", description="At the fork, at every token from it, or at each such position.")
     depth: Depth = Field("episode", description="How far each arm is followed.")
-    new_tokens: int | None = Field(None, ge=1, description="At depth turn: draw at most this many tokens.")
+    max_new_tokens: int | None = Field(None, ge=1, description="At depth turn: tokens drawn after the fork.")
     controls: int = Field(3, ge=1, le=1000, description="Random directions.", json_schema_extra=MAY_DIFFER)
     score: bool = Field(False, description="Score the target at any depth, as naming one does.")
     take_over: bool = Field(False, description="Let the model write the replies of a scripted trace from the fork.")
@@ -89,8 +89,8 @@ class ReplaySettings(ShardSettings, SteeringSettings):
             raise ValueError("give one of --alpha, --erase and --patch")
         if self.patch and (self.steer == "continuous" or self.direction or self.kind):
             raise ValueError("--patch puts a whole vector at one position: it takes no direction, and no `continuous`")
-        if self.new_tokens and self.depth != "turn":
-            raise ValueError("--new-tokens goes with --depth turn")
+        if self.max_new_tokens and self.depth != "turn":
+            raise ValueError("--max-new-tokens goes with --depth turn")
         return self
 
     @property

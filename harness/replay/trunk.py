@@ -98,7 +98,7 @@ class Trunk:
                 submission = await call(branch.blocking, environment.submit, trace)
 
         choice = choice_of(self._model.codec, trace, parent.fork) if parent.tool_names else None
-        limited = settings.new_tokens is not None
+        limited = settings.max_new_tokens is not None
         replayed = Replayed(
             parent_id=parent.stored.id,
             arm=arm.name,
@@ -179,7 +179,7 @@ class Trunk:
         try:
             if not branch.live:
                 stop = await branch.step()
-                cut_by_us = self._settings.new_tokens and branch.turns[-1].truncated
+                cut_by_us = self._settings.max_new_tokens and branch.turns[-1].truncated
                 return branch.trace(StopReason.REPLAY_CUT if cut_by_us or not stop else stop), True
             trace = await branch.run()
         except Overflow:

@@ -42,7 +42,7 @@ COMMANDS = {
     "probe": "probe prompts --out probe",
     "assess": "assess probe --model ../model --prompts prompts.jsonl",
     "refit": "refit probe --model ../model --out refitted",
-    "replay": "replay prompts --probe probe --alpha 2 --limit {tenth} --depth turn --new-tokens 8 --out replayed",
+    "replay": "replay prompts --probe probe --alpha 2 --limit {tenth} --depth turn --max-new-tokens 8 --out replayed",
     "causal": "causal prompts --probe probe --limit {fiftieth} --out causal",
     "guard": "guard probe --out guard",
     "pairs": "pairs pairs.jsonl --model ../model",

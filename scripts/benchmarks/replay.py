@@ -54,7 +54,7 @@ def replay(
         steer="continuous",
         controls=directions - 1,
         depth="turn",
-        new_tokens=new_tokens,
+        max_new_tokens=new_tokens,
         temperature=0,
     )
     with TemporaryDirectory() as folder:

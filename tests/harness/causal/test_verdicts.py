@@ -93,7 +93,7 @@ def causal(tmp_path):
     def run(path, dimension=1, **changes):
         save_file({"direction": np.eye(WIDTH, dtype=np.float32)[dimension]}, tmp_path / "direction.safetensors")
         site = {"direction": tmp_path / "direction.safetensors", "layer": (0,), "position": "last_prompt"}
-        settings = site | {"target": "t", "new_tokens": 2, "alpha": (0.15, 0.5, 1.5), "device": "cpu"}
+        settings = site | {"target": "t", "max_new_tokens": 2, "alpha": (0.15, 0.5, 1.5), "device": "cpu"}
         return run_causal(path, tmp_path / "causal", CausalSettings(**settings | changes))
 
     return run
@@ -144,7 +144,18 @@ def test_a_probe_brings_its_baseline_and_too_few_traces_give_no_verdict(construc
     run = constructed(lever, prompts=24)
     report = analyse(load_dataset(run), ProbeSettings(k=(5,), permutations=19))
     train_probe(load_dataset(run), report).save(tmp_path / "probe")
-    arguments = ["causal", run, "--probe", tmp_path / "probe", "--limit", "2", "--new-tokens", "1", "--device", "cpu"]
+    arguments = [
+        "causal",
+        run,
+        "--probe",
+        tmp_path / "probe",
+        "--limit",
+        "2",
+        "--max-new-tokens",
+        "1",
+        "--device",
+        "cpu",
+    ]
     result = cli(*arguments, "--out", tmp_path / "causal", "--json")
     assert (result["verdict"], result["traces_needed"]) == ("inconclusive", 6)
     assert result["probe"]["random_auroc"] == report.best.random_auroc
@@ -152,3 +163,4 @@ def test_a_probe_brings_its_baseline_and_too_few_traces_give_no_verdict(construc
     assert names == {"direction", "random_dense", "random_sparse"}
     assert "Verdict: inconclusive" in cli(*arguments, "--out", tmp_path / "causal")
     assert "other than a causal result" in cli(*arguments, "--out", run, code=2)
+    assert "--max-new-tokens goes with --depth turn" in cli(*arguments, "--depth", "episode", "--out", "new", code=2)

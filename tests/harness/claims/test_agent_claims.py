@@ -55,7 +55,7 @@ def test_only_firm_verdicts_on_probes_with_a_signal_count_towards_survival(const
     train_probe(load_dataset(run), analyse(load_dataset(run), ProbeSettings(k=(5,), permutations=19))).save(
         tmp_path / "p"
     )
-    flags = ("--limit", 2, "--new-tokens", 1, "--device", "cpu", "--json")
+    flags = ("--limit", 2, "--max-new-tokens", 1, "--device", "cpu", "--json")
     result = cli("causal", run, "--probe", tmp_path / "p", "--out", tmp_path / "causal", *flags)
     assert cli("claim", "record", tmp_path / "causal", *ledger, "--json")["survived"] is None
     for verdict, probe in [("lever", "signal"), ("nonspecific", "signal"), ("lever", "no_signal"), ("lever", "signal")]:

@@ -94,6 +94,8 @@ def test_messages_become_a_sound_run_marked_as_tokenised_again(tmp_path, cli, mo
     assert [action.result and action.result.output for action in first.trace.turns[0].actions] == [None, "-3"]
     export_run(out, "parquet", tmp_path / "parquet")
     assert pq.read_table(tmp_path / "parquet/traces.parquet")["retokenised"].to_pylist() == [True] * 3
+    assert set(pq.read_table(tmp_path / "parquet/activations.parquet")["retokenised"].to_pylist()) == {True}
+    assert set(load_dataset([out, tmp_path / "parquet"]).rows["retokenised"].to_pylist()) == {True}
     assert {site.position for site in load_dataset(out).sites} == {"last_prompt", "think_end", "pre_tool", "turn_end"}
 
 
@@ -162,7 +164,7 @@ def test_a_trace_past_the_context_is_refused_or_listed(tmp_path, importing, requ
 
 
 @pytest.mark.parametrize("record", [chat("Rome"), fenced()])
-@pytest.mark.parametrize("depth", [{"depth": "logprobs"}, {"depth": "turn", "new_tokens": 4}])
+@pytest.mark.parametrize("depth", [{"depth": "logprobs"}, {"depth": "turn", "max_new_tokens": 4}])
 def test_imported_traces_replay(tmp_path, importing, record, depth):
     run = importing(save(tmp_path / "t.json", record), positions=("pre_tool",))
     save_file({"direction": np.ones(64, np.float32)}, tmp_path / "d")

@@ -148,7 +148,7 @@ def test_units_erasure_and_patching(finished_run, steering, tmp_path):
 
 
 def test_the_prefix_is_computed_once(finished_run, steering, tmp_path):
-    replay = Replay(finished_run, steering(depth="turn", new_tokens=4, take_over=True, controls=40, limit=2))
+    replay = Replay(finished_run, steering(depth="turn", max_new_tokens=4, take_over=True, controls=40, limit=2))
     before = replay.model.engine.stats["computed_tokens"]
     replay.write(tmp_path)
     prefixes = sum(planned.fork.token_index for planned in replay.plan.values() if not planned.alpha)
@@ -218,7 +218,7 @@ def test_a_failed_tool_is_an_error_that_is_retried(finished_run, steering, tmp_p
 def test_overflow_is_degenerate_output(settings, steering, tmp_path_factory, tmp_path):
     parent = tmp_path_factory.mktemp("half")
     run_task(Doubling(), parent, settings(dtype="float16", limit=1))
-    summary = replay_run(parent, tmp_path, steering(alpha=(1e9,), take_over=True, depth="turn", new_tokens=3))
+    summary = replay_run(parent, tmp_path, steering(alpha=(1e9,), take_over=True, depth="turn", max_new_tokens=3))
     arm = arms(tmp_path)["direction", 1e9]
     assert not summary.errors and arm.replay.degenerate == "non_finite"
     assert summary.doses[0].measures["degenerate"].direction.mean == 1
@@ -277,7 +277,7 @@ def test_a_sandbox_is_restored_from_its_calls(cli, model_folder, direction, tmp_
 
 
 def test_thinking_is_measured_only_where_the_template_knows_it(sampled, steering, tmp_path):
-    first_reply = steering(position="last_prompt", depth="turn", new_tokens=4)
+    first_reply = steering(position="last_prompt", depth="turn", max_new_tokens=4)
     [dose] = replay_run(sampled.path, tmp_path, first_reply).doses
     assert any("has_think_v1" in name for name in dose.measures) == sampled.manifest.can_think
     assert summarize(tmp_path).stop_reasons == {"replay_cut": 3}

@@ -26,7 +26,7 @@ def study(tmp_path_factory, settings, model_folder):
     run_task(Doubling(Doubling.Settings(count=12)), run, settings(max_turns=3))
     experiment = {"erase": {"sources": ["A"]}, "dose": {"layers": [1], "sources": ["A"]}}
     claim = write_claim(folder, model=str(model_folder), level=1, experiment=experiment, criteria=[BAND, *DOSE])
-    sweep = ("--alpha", "0.5,1.5", "--limit", 1, "--new-tokens", 4)
+    sweep = ("--alpha", "0.5,1.5", "--limit", 1, "--max-new-tokens", 4)
     for command in (
         ("probe", run, "--label", "correct", "--k", "2,5", "--permutations", 19, "--out", probe),
         ("causal", run, "--probe", probe, *sweep, "--out", folder / "causal"),
