@@ -1,6 +1,7 @@
 """Runs as datasets for probing."""
 
 from collections.abc import Mapping, Sequence
+from logging import getLogger
 from pathlib import Path
 
 import numpy as np
@@ -23,8 +24,10 @@ def load_dataset(paths: str | Path | Sequence[str | Path]) -> ActivationDataset:
 
 
 def _open(path: Path) -> ActivationDataset:
-    if Run(path).exists:
-        return run_dataset(Run(path))
+    if (run := Run(path)).exists:
+        if run.manifest.replay is not None:
+            getLogger(__name__).warning("%s is a replay, so a probe may find the steering itself in its vectors", path)
+        return run_dataset(run)
     file = path / ACTIVATIONS_FILE if path.is_dir() else path
     if not file.is_file():
         raise UserError(f"{path} is neither a run nor an exported {ACTIVATIONS_FILE}")
@@ -39,7 +42,7 @@ def run_dataset(run: Run) -> ActivationDataset:
         merged = run.labels(stored.id).merged
         for mark in stored.trace.marks:
             place = (mark.turn, mark.position.value, mark.token_index)
-            marks.append((stored.id, stored.instance_id, stored.group, *place))
+            marks.append((stored.id, stored.instance_id, stored.group, *place, run.manifest.retokenised))
             labels.append({name: _value_at(value, stored.trace, mark) for name, value in merged.items()})
             owners.append(number)
     if not marks:

@@ -26,6 +26,7 @@ COLUMNS = {
     "position": pa.string(),
     "token_index": pa.int64(),
     "layer": pa.int64(),
+    "retokenised": pa.bool_(),
 }
 _METADATA_KEY = b"rollprobe"
 _VALUES_PER_BATCH = 4_000_000
@@ -46,9 +47,10 @@ class Site(NamedTuple):
 class ActivationDataset:
     """One row per captured vector.
 
-    `rows` has the columns of `COLUMNS` (only `group` may be null) and any number of `label_<name>` columns, null
-    where the label is undefined. `environment` is JSON that says what produced the vectors (model, dtype, kernels):
-    datasets merge only if theirs are equal, so it should hold nothing else.
+    `rows` has the columns of `COLUMNS` and any number of `label_<name>` columns, null where the label is undefined.
+    `group` may be null too. `retokenised` is true of traces that came as text, and null or left out if unknown.
+    `environment` is JSON that says what produced the vectors (model, dtype, kernels): datasets merge only if theirs
+    are equal, so it should hold nothing else.
     """
 
     rows: pa.Table
@@ -57,10 +59,11 @@ class ActivationDataset:
     environment: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        if absent := [name for name in COLUMNS if name not in self.rows.column_names]:
+        given = {"retokenised": pa.nulls(len(self.rows))} | {name: self.rows[name] for name in self.rows.column_names}
+        if absent := [name for name in COLUMNS if name not in given]:
             raise Refusal(f"The dataset lacks the columns {', '.join(absent)}; it has {self.rows.column_names}.")
-        columns = {name: _typed(self.rows[name], name) for name in COLUMNS}
-        labels = {name: self.rows[name] for name in self.rows.column_names if name.startswith(LABEL_PREFIX)}
+        columns = {name: _typed(given[name], name) for name in COLUMNS}
+        labels = {name: column for name, column in given.items() if name.startswith(LABEL_PREFIX)}
         object.__setattr__(self, "rows", pa.table(columns | labels))
 
     @classmethod
@@ -158,7 +161,7 @@ class ActivationDataset:
 
 
 def _typed(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
-    if column.null_count and name != "group":
+    if column.null_count and name not in ("group", "retokenised"):
         raise Refusal(f"The column {name} is empty in {column.null_count} of {len(column)} rows.")
     try:
         return column.cast(COLUMNS[name])

@@ -22,7 +22,7 @@ def test_parquet_loads_in_datasets_and_equals_the_store(run_path, tmp_path):
     for row in rows:
         stored = run.activations(row["trace_id"])
         expected = stored.layers[row["layer"]][stored.token_indices.tolist().index(row["token_index"])]
-        assert row["activation"] == expected.tolist()
+        assert row["activation"] == expected.tolist() and row["retokenised"] is False
         assert row["label_tool_ok"] == (row["turn"] > 0 if row["position"] == "pre_tool" else None)
         assert row["label_correct"] == (row["label_size"] % 2 == 0)
 
