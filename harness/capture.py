@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from agents.codec import ChatCodec
+from agents.conversation import normalised
 from agents.errors import UserError
-from agents.tools import Schema
+from agents.tools import Schema, bare_schema
 from agents.trace import Mark, Message, Position, StopReason, Trace
 from harness.checkpoints import Save
 from harness.concurrency import Progress, silent, write
@@ -53,24 +54,21 @@ class Prompt(BaseModel):
 
     prompt: str | None = None
     messages: list[Message] | None = Field(None, min_length=1)
+    tools: list[dict[str, Any]] | None = None
 
     @model_validator(mode="after")
     def _has_one_text(self) -> Self:
         if bool(self.prompt and self.prompt.strip()) == bool(self.messages):
             raise ValueError("a row needs either `prompt` or `messages`")
-        if not all(isinstance(m.get("role"), str) and m.keys() & {"content", "tool_calls"} for m in self.conversation):
+        if not all(m.keys() & {"content", "tool_calls"} for m in self.messages or ()):
             raise ValueError("each message needs `role` and `content`")
+        as_messages(self.given)
+        stored_tools(self.tools or ())
         return self
 
     @property
-    def conversation(self) -> list[Message]:
-        # Parquet gives every message the keys of all the others, as nulls.
-        messages = self.messages or [{"role": "user", "content": self.prompt}]
-        return [{key: value for key, value in message.items() if value is not None} for message in messages]
-
-    @property
     def given(self) -> str | list[Message]:
-        return self.conversation if self.messages else self.prompt or ""
+        return self.messages or self.prompt or ""
 
 
 class PromptRow(Prompt):
@@ -90,20 +88,20 @@ class PromptRow(Prompt):
     @property
     def instance_id(self) -> str:
         """The same for identical prompts, so that no fold is tested on a prompt it was trained on."""
-        return digest(self.conversation)
+        return digest(as_messages(self.given))
 
 
 def capture_prompts(
     prompts: str | Path, out: str | Path, settings: CaptureSettings, progress: Progress = silent
 ) -> Summary:
-    """Capture `last_prompt` for each row `{prompt or messages, label, group?}` of a file into the run `out`."""
+    """Capture `last_prompt` for each row `{prompt or messages, label, group?, tools?}` of a file into the run `out`."""
     seen: Counter[str] = Counter()
     rows = {}
     for number, row in enumerate(read_rows(prompts, PromptRow)[: settings.limit], 1):
         attempt = seen[row.instance_id]
         rows[trace_id(row.instance_id, attempt)] = (number, attempt, row)
         seen[row.instance_id] += 1
-    plan = {id: digest([row.label, row.group]) for id, (_, _, row) in rows.items()}
+    plan = {id: digest([row.label, row.group, row.tools]) for id, (_, _, row) in rows.items()}
     plan = in_shard(plan, settings.shard)
     request = Request(task=None, settings=recorded(settings), free=free_settings(settings), plan=plan)
     with Run.writing(out, create=True) as run:
@@ -115,18 +113,23 @@ def capture_prompts(
                 # Every row is checked before any is computed; its tokens are not kept, so memory stays flat.
                 for number, _, row in map(rows.__getitem__, ids):
                     try:
-                        _check_length(prompt_trace(codec, row.given), crew.facts.max_context)
+                        _check_length(prompt_trace(codec, row.given, row.tools or ()), crew.facts.max_context)
                     except UserError as error:
                         raise UserError(f"{prompts}, prompt {number}: {error}") from error
                 begin(run, request, crew.facts, can_think=False)
 
                 async def work(id: str) -> None:
                     _, attempt, row = rows[id]
-                    trace = prompt_trace(codec, row.given)
+                    trace = prompt_trace(codec, row.given, row.tools or ())
                     with failing_one_trace("rollout"):
                         activations = await crew.produce(trace.token_ids, id)
                     stored = StoredTrace(
-                        id=id, instance_id=row.instance_id, attempt=attempt, group=row.group, trace=trace
+                        id=id,
+                        instance_id=row.instance_id,
+                        attempt=attempt,
+                        group=row.group,
+                        trace=trace,
+                        tools=stored_tools(row.tools or ()),
                     )
                     await write(run.add, stored, activations, StoredLabels(task={"label": row.label}))
 
@@ -141,7 +144,7 @@ class Captures(Work):
     def load(self, changes: Mapping[str, Any]) -> "LoadedModel":
         from harness.model import LoadedModel
 
-        return LoadedModel.load(self.settings.model_copy(update=changes))
+        return LoadedModel.load(self.settings.model_copy(update=changes), capture_only=True)
 
     def room(self, model: "LoadedModel") -> int:
         return model.engine.max_sequences
@@ -167,7 +170,18 @@ def prompt_trace(codec: ChatCodec, prompt: str | Sequence[Message], tools: Seque
 
 
 def as_messages(prompt: str | Sequence[Message]) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    return normalised([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+
+
+def stored_tools(tools: Sequence[Schema]) -> tuple[dict[str, Any], ...]:
+    """Schemas, bare or in OpenAI's wrapper, as a trace keeps them."""
+    bare = [bare_schema(tool) for tool in tools]
+    if not all(isinstance(tool, dict) and isinstance(tool.get("name"), str) for tool in bare):
+        raise UserError("each tool must be a JSON schema with a `name`")
+    return tuple(
+        {"name": tool["name"], "description": tool.get("description", ""), "parameters": tool.get("parameters", {})}
+        for tool in bare
+    )
 
 
 def check_fits(model: "LoadedModel", trace: Trace) -> Trace:

@@ -13,10 +13,12 @@ from agents.errors import UserError
 from agents.settings import AgentSettings
 from harness.engine import Engine, default_layers, load_model
 from harness.records import digest
-from harness.settings import AssessSettings, CaptureSettings, RunSettings, WeightSettings
+from harness.settings import AssessSettings, CaptureSettings, ModelSettings, RunSettings, WeightSettings
+
+CodecSettings = RunSettings | CaptureSettings | AssessSettings
 
 
-def load_codec(settings: RunSettings | CaptureSettings | AssessSettings) -> ChatCodec:
+def load_codec(settings: CodecSettings) -> ChatCodec:
     """The model's tokenizer and template, without its weights."""
     if settings.model.startswith(("/", ".", "~")) and not Path(settings.model).is_dir():
         raise UserError(f"cannot load model {settings.model!r}: there is no such folder")
@@ -52,19 +54,16 @@ class LoadedModel:
     """The hub commit that the weights came from; None for a folder."""
 
     @classmethod
-    def load(cls, settings: RunSettings | CaptureSettings, more_layers: Iterable[int] = ()) -> Self:
-        codec, weights = load_codec(settings), load_weights(settings)
-        layers = settings.layers or default_layers(weights.config.num_hidden_layers)
-        return cls(Engine(weights, sorted({*layers, *more_layers}), settings), codec, hub_commit(settings))
+    def load(cls, settings: CodecSettings, layers: Iterable[int] = (), *, capture_only: bool = False) -> Self:
+        """A model that captures `layers` and those of its settings. The settings of a guard have none.
 
-    @classmethod
-    def for_capture(
-        cls, settings: RunSettings | CaptureSettings | AssessSettings, layers: Iterable[int] | None
-    ) -> Self:
-        """A model that cannot sample: each pass stops at the deepest of `layers`."""
+        With `capture_only` it cannot sample, and each pass stops at the deepest layer.
+        """
         codec, weights = load_codec(settings), load_weights(settings)
-        layers = layers or default_layers(weights.config.num_hidden_layers)
-        return cls(Engine(weights, sorted(layers), settings, capture_only=True), codec, hub_commit(settings))
+        if isinstance(settings, ModelSettings):
+            layers = [*layers, *(settings.layers or default_layers(weights.config.num_hidden_layers))]
+        engine = Engine(weights, sorted(set(layers)), settings, capture_only=capture_only)
+        return cls(engine, codec, hub_commit(settings))
 
     @property
     def environment(self) -> dict[str, str]:

@@ -29,7 +29,7 @@ def run(
 @with_settings(CaptureSettings)
 def capture(
     prompts: Annotated[
-        Path, typer.Argument(help="Rows of {prompt or messages, label, group?}: JSON(L), CSV, parquet.")
+        Path, typer.Argument(help="Rows of {prompt or messages, label, group?, tools?}: JSON(L), CSV, parquet.")
     ],
     out: OutOption,
     settings: CaptureSettings,

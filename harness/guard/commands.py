@@ -3,9 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from pydantic import Field, field_validator
 
 from agents.errors import UserError
 from harness.capture import Prompt
@@ -16,23 +13,14 @@ from probing.gate import Assessment, Gate
 from tasks.rows import read_rows
 
 
-class AssessRow(Prompt):
-    tools: list[dict[str, Any]] = Field(default_factory=list)
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _null_is_none(cls, tools: Any) -> Any:
-        return tools or []
-
-
 def assess_prompts(
     sources: Source | Sequence[Source], prompts: Source, settings: AssessSettings, progress: Progress = silent
 ) -> list[Assessment]:
     """Assess each row `{prompt or messages, tools?}` of a file."""
-    rows = read_rows(prompts, AssessRow)
+    rows = [(row.given, row.tools or ()) for row in read_rows(prompts, Prompt)]
     from harness.guard.guard import AgentProbeGuard
 
-    return AgentProbeGuard.load(sources, settings).assess_many([(row.given, row.tools) for row in rows], progress)
+    return AgentProbeGuard.load(sources, settings).assess_many(rows, progress)
 
 
 def refit_guard(
@@ -60,7 +48,7 @@ def refit_guard(
     from harness.model import LoadedModel
 
     weights = AssessSettings(**settings.model_dump(include=set(WeightSettings.model_fields)))
-    model = LoadedModel.for_capture(weights, gate.layers)
+    model = LoadedModel.load(weights, gate.layers, capture_only=True)
     probes = {
         name: refit_on_runs(probe, rows[name], data[name], model, progress) for name, probe in gate.probes.items()
     }

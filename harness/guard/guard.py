@@ -64,7 +64,7 @@ class AgentProbeGuard:
         The first probe decides. `for_refit` puts the check off until the first `assess`.
         """
         gate = open_gate(sources).with_policy(skip_below=settings.skip_below, escalate_below=settings.escalate_below)
-        guard = cls(gate, LoadedModel.for_capture(settings, gate.layers), settings, as_list(sources))
+        guard = cls(gate, LoadedModel.load(settings, gate.layers, capture_only=True), settings, as_list(sources))
         if not for_refit:
             guard._checked_layouts()
         return guard

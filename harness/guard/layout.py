@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from agents.codec import ChatCodec
-from agents.conversation import Transcriber, normalised
+from agents.conversation import Transcriber
 from agents.errors import UserError
 from agents.tools import Schema
 from agents.trace import Message, Trace
@@ -43,9 +43,9 @@ class Layouts:
 
     def trace(self, name: str, conversation: Conversation, tools: Sequence[Schema]) -> Trace:
         origin, transcriber = self._origins[name], self._transcribers[name]
-        messages = normalised(as_messages(conversation))
         if origin.prompt_only:
-            return prompt_trace(transcriber.codec, conversation if isinstance(conversation, str) else messages, tools)
+            return prompt_trace(transcriber.codec, conversation, tools)
+        messages = as_messages(conversation)
         if self._examples is not None:
             return transcriber.trace(messages, tools, self._examples)
         replies, known = reply_hashes(messages), origin.examples or ()

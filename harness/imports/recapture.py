@@ -85,11 +85,11 @@ def _widened(run: Run, stage: Run, settings: RecaptureSettings) -> Manifest:
 def _load(run: Run, wanted: Manifest, settings: RecaptureSettings) -> "LoadedModel":
     from harness.model import LoadedModel
 
-    here = settings.model_dump(exclude={"layers", "positions", "model"})
     layers = set(wanted.layers)
     if captured_positions(wanted) == captured_positions(run.manifest):
         layers -= set(run.manifest.layers)
-    model = LoadedModel.for_capture(stored_settings(run.manifest, here, settings.model), layers)
+    here = settings.model_dump(exclude={"positions", "model"}) | {"layers": tuple(layers)}
+    model = LoadedModel.load(stored_settings(run.manifest, here, settings.model), capture_only=True)
     if changes := differences(run.manifest.environment, model.environment):
         raise UserError(f"all vectors of {run.path} must come from one model and environment: {'; '.join(changes)}")
     return model

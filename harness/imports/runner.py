@@ -66,7 +66,7 @@ def _capture(
     from harness.model import LoadedModel
 
     loading = CaptureSettings(**settings.model_dump(include=set(CaptureSettings.model_fields)))
-    model = LoadedModel.for_capture(loading, settings.layers)
+    model = LoadedModel.load(loading, capture_only=True)
     transcriber, unusable = Transcriber(model.codec), {}
     # Every trace is checked before any is computed; its tokens are not kept.
     for id, one in todo.items():

@@ -6,8 +6,8 @@ from typing import Any
 from agents.conversation import Transcriber, calls_of
 from agents.errors import UserError
 from agents.syntax import THINK_CLOSE
-from agents.tools import bare_schema
 from agents.trace import Position, StopReason, Turn
+from harness.capture import stored_tools
 from harness.imports.formats import Conversation
 from harness.marks import marked
 from harness.store import Imported, StoredTrace
@@ -27,10 +27,7 @@ def transcribed(transcriber: Transcriber, id: str, one: Conversation, positions:
         attempt=one.attempt or 0,
         group=one.group,
         trace=trace,
-        tools=tuple(
-            {"name": tool["name"], "description": tool.get("description", ""), "parameters": tool.get("parameters", {})}
-            for tool in map(bare_schema, one.tools)
-        ),
+        tools=stored_tools(one.tools),
         imported=Imported(format=one.format, source=one.source, id=one.id, fence=one.fence),
     )
     return marked(stored, transcriber.codec, positions)

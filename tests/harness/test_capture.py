@@ -44,10 +44,33 @@ def test_a_base_model_gets_the_bare_prompt_and_a_long_one_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("prompt,label\na,maybe", "row 2, field 'label'"), ("text,label\na,1", "either `prompt`"), ("prompt\na", "label")],
+    [
+        ("prompt,label\na,maybe", "row 2, field 'label'"),
+        ("text,label\na,1", "either `prompt`"),
+        ("prompt\na", "label"),
+        ('messages;label\n[{"role": "human", "content": "a"}];1', "row 2: .* `role` of system"),
+        ("prompt,label,tools\na,1,[{}]", "row 2: each tool"),
+    ],
 )
 def test_bad_rows_are_refused_before_the_model_loads(tmp_path, no_model, text, message):
     (tmp_path / "rows.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         capture_prompts(tmp_path / "rows.csv", tmp_path / "run", CaptureSettings(model="unused"))
     assert not (tmp_path / "run").exists()
+
+
+def test_tools_and_calls_in_openais_form_are_part_of_the_prompt(tmp_path, model_folder):
+    tools = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": {}}}]
+
+    def chat(arguments):
+        call = {"type": "function", "function": {"name": "look", "arguments": arguments}}
+        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return [{"role": "user", "content": "Bern?"}, reply, {"role": "tool", "content": "Here."}]
+
+    (tmp_path / "rows.json").write_text(json.dumps([{"messages": chat('{"at": "Bern"}'), "tools": tools, "label": 1}]))
+    capture_prompts(tmp_path / "rows.json", tmp_path / "run", CaptureSettings(model=model_folder))
+    [stored] = Run(tmp_path / "run").traces()
+    expected = AutoTokenizer.from_pretrained(model_folder).apply_chat_template(
+        chat({"at": "Bern"}), tools, add_generation_prompt=True, return_dict=False
+    )
+    assert list(stored.trace.token_ids) == expected and stored.tools == (tools[0]["function"],)
