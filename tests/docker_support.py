@@ -14,6 +14,8 @@ from tasks.swebench_pro.v2 import EMBEDDED
 
 IMAGE = "rollprobe-base:bookworm"
 LIMITS = Limits(cpus=1, memory_mb=256)
+PATIENCE = 120
+"""Seconds for what should happen at once. Only a hang may reach it, however busy the machine is."""
 
 
 @cache
@@ -29,7 +31,7 @@ needs_docker = pytest.mark.skipif(client() is None, reason="no Docker daemon ans
 
 
 def require_image():
-    assert client().images.list(IMAGE), f"the daemon lacks {IMAGE}; .ci/docker.sh makes it"
+    assert client().api.images(IMAGE), f"the daemon lacks {IMAGE}; .ci/docker.sh makes it"
 
 
 @contextmanager
@@ -64,7 +66,10 @@ def copy_task(folder, name="slug-separators", files=None):
 
 @contextmanager
 def derived_image(script, files=None):
-    """The base image after running a bash script in it, as an image id."""
+    """The base image after running a bash script in it, as an image id.
+
+    It inherits our label, so any run that shares the daemon may reap a stopped container of it.
+    """
     with running_daemon() as daemon:
         container = daemon.start(IMAGE, LIMITS)
         container.upload(files or {})
@@ -82,7 +87,7 @@ def containers(image=None, owner=None):
     return client().api.containers(all=True, filters=filters)
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=PATIENCE):
     deadline = time.monotonic() + seconds
     while not (value := condition()) and time.monotonic() < deadline:
         time.sleep(0.05)

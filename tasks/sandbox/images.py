@@ -1,5 +1,6 @@
 """Images: checked before a run, pulled ahead of need, and removed after use if asked."""
 
+import math
 import sys
 import threading
 import time
@@ -20,6 +21,8 @@ IDLE_IMAGES = 4
 HUB_LOOKUPS = 10
 """Docker Hub counts a look-up against the user's pull allowance, so only the first images there are checked."""
 REPORT_SECONDS = 10
+CLOSE_SECONDS = 5
+"""How long `close` waits for pulls under way. One that ends later removes its own image."""
 PERMANENT = ("not found", "unknown", "denied", "unauthorized", "invalid reference", "no space left", "is closing")
 
 
@@ -30,6 +33,11 @@ def _transient(error: BaseException) -> bool:
 retried = retry(retry=retry_if_exception(_transient), stop=stop_after_attempt(4), wait=wait_exponential(), reraise=True)
 
 
+def _say(line: str) -> None:
+    """In one write, since `print` would let the lines of two pulls run into each other."""
+    sys.stderr.write(f"{line}\n")
+
+
 class Images:
     """With `remove`, images pulled here are deleted once idle. Those the daemon had before are never touched."""
 
@@ -37,6 +45,7 @@ class Images:
         self._api, self._remove = api, remove
         self._queue: list[str] = []
         self._pulled: set[str] = set()
+        """Entered before the pull, since one that fails or is given up here may still finish on the daemon."""
         self._idle: list[str] = []
         self._users: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -81,15 +90,22 @@ class Images:
                 self._idle.append(image)
             stale, self._idle = self._idle[:-IDLE_IMAGES], self._idle[-IDLE_IMAGES:]
         for other in stale:
-            self._delete(other)
+            with self._image_locks[other]:
+                if not self._users[other]:
+                    self._delete(other)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self._users.clear()
+            ours = list(self._pulled) if self._remove else []
         self._ahead.shutdown(wait=False, cancel_futures=True)
-        for image in list(self._pulled) if self._remove else ():
-            self._delete(image)
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for image in ours:
+            if self._image_locks[image].acquire(timeout=max(deadline - time.monotonic(), 0)):
+                try:
+                    self._delete(image)
+                finally:
+                    self._image_locks[image].release()
 
     def _pull_ahead(self, start: int) -> None:
         # A failure here is met again, and reported, by the trace that needs the image.
@@ -101,10 +117,13 @@ class Images:
         with self._image_locks[image]:
             if found := self._local_id(image):
                 return found
-            self._pull(image)
-            self._pulled.add(image)
-            with docker_errors(f"inspect {image}"):
-                return str(self._api.inspect_image(image)["Id"])
+            try:
+                self._pull(image)
+                with docker_errors(f"inspect {image}"):
+                    return str(self._api.inspect_image(image)["Id"])
+            finally:
+                if self._closed and self._remove and image in self._pulled:
+                    self._delete(image)
 
     def _local_id(self, image: str) -> str | None:
         from docker.errors import ImageNotFound
@@ -120,24 +139,29 @@ class Images:
 
     @retried
     def _pull(self, image: str) -> None:
-        print(f"Pulling {image}", file=sys.stderr)
+        with self._lock:
+            if self._closed:
+                raise InfrastructureError("the run is closing")
+            self._pulled.add(image)
+        _say(f"Pulling {image}")
         layers: dict[str, dict[str, int]] = {}
         reported = time.monotonic()
         with docker_errors(f"pull {image}"):
             for event in self._api.pull(image, stream=True, decode=True):
-                if self._closed:
+                # Past its last bytes the daemon finishes a pull regardless, perhaps after the image's removal.
+                progress = event.get("progressDetail") or {}
+                if self._closed and progress.get("current", 0) < progress.get("total", math.inf if progress else 0):
                     raise InfrastructureError("the run is closing")
                 if "error" in event:
                     raise InfrastructureError(f"Docker failed to pull {image}: {event['error']}")
                 if event.get("status") == "Downloading":
-                    layers[event["id"]] = event["progressDetail"]
+                    layers[event["id"]] = progress
                 if time.monotonic() - reported > REPORT_SECONDS:
                     reported = time.monotonic()
                     done, total = (sum(layer.get(key, 0) for layer in layers.values()) for key in ("current", "total"))
-                    print(f"Pulling {image}: {done >> 20} of {total >> 20} MB", file=sys.stderr)
+                    _say(f"Pulling {image}: {done >> 20} of {total >> 20} MB")
 
     def _delete(self, image: str) -> None:
         # Docker refuses while a container of another run uses the image, which is as it should be.
-        with self._image_locks[image], suppress(InfrastructureError), docker_errors(f"remove {image}"):
-            if self._users[image] <= 0:
-                self._api.remove_image(image)
+        with suppress(InfrastructureError), docker_errors(f"remove {image}"):
+            self._api.remove_image(image)

@@ -7,14 +7,15 @@ import os
 import tarfile
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from agents.errors import UserError
+from agents.errors import InfrastructureError, UserError
 from tasks.sandbox.images import AHEAD, IDLE_IMAGES, Images
-from tests.docker_support import IMAGE, client, eventually, needs_docker
+from tests.docker_support import IMAGE, PATIENCE, client, eventually, needs_docker
 
 pytestmark = [needs_docker, pytest.mark.skipif("DOCKER_HOST" in os.environ, reason="the daemon must be local")]
 MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
@@ -77,8 +78,9 @@ def registry():
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()
-    for image in client().images.list(server.name):
-        image.remove(force=True)
+    server.server_close()
+    for tag in local(server):
+        client().api.remove_image(tag, force=True)
 
 
 def local(registry):
@@ -108,6 +110,75 @@ def test_a_failed_pull_is_retried_and_the_image_kept(registry, capsys):
     images.close()
     assert local(registry) == {name}
     assert capsys.readouterr().err.count("Pulling") > 1
+
+
+@pytest.mark.parametrize("held_at", ["Pulling from", "Status: Downloaded"], ids=["start", "end"])
+def test_a_pull_under_way_at_the_close_leaves_no_image(registry, monkeypatch, held_at):
+    """The daemon does not wait for its events to be read, so it has the image while the reader is held up."""
+    name, api, held, go = publish(registry), client().api, threading.Event(), threading.Event()
+
+    def pull(*arguments, pull=api.pull, **options):
+        for event in pull(*arguments, **options):
+            if event["status"].startswith(held_at):
+                held.set()
+                go.wait(PATIENCE)
+            yield event
+
+    monkeypatch.setattr(api, "pull", pull)
+    monkeypatch.setattr("tasks.sandbox.images.CLOSE_SECONDS", PATIENCE)
+    images = Images(api, remove=True)
+    images.plan([name])
+    assert held.wait(PATIENCE) and eventually(lambda: local(registry))
+    with ThreadPoolExecutor() as pool:
+        closing = pool.submit(images.close)
+        assert eventually(lambda: images._closed)
+        go.set()
+        closing.result()
+    assert not local(registry)
+
+
+def test_a_pull_that_outlasts_the_close_removes_its_own_image(registry, monkeypatch):
+    name, api, began, closed = publish(registry), client().api, threading.Event(), threading.Event()
+
+    def pull(*arguments, pull=api.pull, **options):
+        began.set()
+        closed.wait(PATIENCE)
+        return list(pull(*arguments, **options))
+
+    monkeypatch.setattr(api, "pull", pull)
+    monkeypatch.setattr("tasks.sandbox.images.CLOSE_SECONDS", 0)
+    images = Images(api, remove=True)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(images.acquire, name)
+        assert began.wait(PATIENCE)
+        images.close()
+        closed.set()
+    assert not local(registry)
+
+
+def test_a_download_is_given_up_at_the_close(registry, monkeypatch):
+    name, api, began = publish(registry), client().api, threading.Event()
+
+    def pull(*_, **__):
+        while True:
+            began.set()
+            yield {"status": "Downloading", "id": "layer", "progressDetail": {"current": 1, "total": 2}}
+
+    monkeypatch.setattr(api, "pull", pull)
+    images = Images(api, remove=True)
+    with ThreadPoolExecutor() as pool:
+        acquiring = pool.submit(images.acquire, name)
+        assert began.wait(PATIENCE)
+        images.close()
+        assert "closing" in str(acquiring.exception(PATIENCE))
+
+
+def test_nothing_is_pulled_after_the_close(registry, capsys):
+    images = Images(client().api, remove=True)
+    images.close()
+    with pytest.raises(InfrastructureError, match="closing"):
+        images.acquire(publish(registry))
+    assert "Pulling" not in capsys.readouterr().err
 
 
 def test_a_missing_image_is_reported_before_anything_is_pulled(registry):
