@@ -13,6 +13,7 @@ from tasks.sandbox.stream import Stream
 KEPT_BYTES = 1 << 18
 """Of each end of the output. The turn loop cuts further, to what the model is shown."""
 MAX_OUTPUT_BYTES = 1 << 27
+START_SECONDS = 30
 GRACE_SECONDS = 10
 CODE_DIGITS = 3
 # Without these, a command that times out shows nothing of what Python printed, and `git commit` opens an editor.
@@ -58,14 +59,14 @@ class Answer:
 
 class Shell:
     def __init__(self, container: Container, directory: str, seconds: float) -> None:
-        self._container, self._directory, self._seconds = container, directory, seconds
+        self._container, self._directory, self.seconds = container, directory, seconds
         self._stream: Stream | None = self._connect()
 
     @property
     def tool(self) -> Tool:
         description = (
             "Run a bash command and get its output. The working directory, variables and functions carry over to "
-            f"the next call. There is no terminal, input or network. A command is stopped after {self._seconds:g} "
+            f"the next call. There is no terminal, input or network. A command is stopped after {self.seconds:g} "
             "seconds: run longer ones in the background, with their output sent to a file."
         )
         command = {"type": "string", "description": "The command to run."}
@@ -113,14 +114,17 @@ class Shell:
 
     def _wait(self, stream: Stream, answer: Answer) -> str | None:
         """Read until the command ends, or return why it must be stopped."""
-        deadline = time.monotonic() + self._seconds
+        # On a busy machine the shell is slow to start, which must not count against the command.
+        deadline = time.monotonic() + self.seconds + START_SECONDS
         while answer.code is None:
             if answer.size > MAX_OUTPUT_BYTES:
                 return f"stopped after {MAX_OUTPUT_BYTES >> 20} MB of output"
             try:
                 answer.feed(stream.receive(deadline)[1])
             except TimeoutError:
-                return f"timed out after {self._seconds:g} seconds"
+                return f"timed out after {self.seconds:g} seconds"
+            if answer.started:
+                deadline = min(deadline, time.monotonic() + self.seconds)
         return None
 
     def close(self) -> None:

@@ -6,9 +6,10 @@ import tracemalloc
 import pytest
 
 from agents.errors import InfrastructureError
+from tasks.sandbox.container import PRELUDE
 from tasks.sandbox.daemon import Limits
 from tasks.sandbox.shell import Answer, Shell
-from tests.docker_support import IMAGE, LIMITS, client, eventually, needs_docker, running_daemon
+from tests.docker_support import IMAGE, LIMITS, PATIENCE, client, eventually, needs_docker, running_daemon
 
 pytestmark = needs_docker
 LIVE = "grep -las '^{}' /proc/[0-9]*/cmdline | wc -l"
@@ -16,7 +17,7 @@ LIVE = "grep -las '^{}' /proc/[0-9]*/cmdline | wc -l"
 
 @pytest.fixture(scope="module")
 def run(shared_container):
-    return Shell(shared_container, "/tmp", seconds=20).run
+    return Shell(shared_container, "/tmp", seconds=PATIENCE).run
 
 
 def test_directory_variables_functions_and_a_virtual_environment_are_kept(run):
@@ -84,17 +85,28 @@ def test_nothing_waits_for_input(run, command):
 
 
 def test_a_time_out_returns_partial_output_and_kills_only_that_command(container):
-    run = Shell(container, "/tmp", seconds=1).run
+    shell = Shell(container, "/tmp", seconds=PATIENCE)
+    run = shell.run
     run("kept=yes; tail -f /dev/null &")
-    result = run("echo partial; trap '' TERM INT HUP; setsid sleep 99 & (sleep 99 &); timeout 99 sleep 99")
-    assert (result.output, result.ok) == ("partial\n[timed out after 1 seconds]", False)
-    assert run(f"echo $kept; {LIVE.format('sleep')}; {LIVE.format('tail')}").output == "yes\n0\n1\n"
-    assert eventually(lambda: run("grep -ls '^State:.Z' /proc/[0-9]*/status | wc -l").output == "0\n", seconds=5)
+    shell.seconds = 3
+    result = run("echo partial; trap '' TERM INT HUP; setsid sleep 999 & (sleep 999 &); timeout 999 sleep 999")
+    assert (result.output, result.ok) == ("partial\n[timed out after 3 seconds]", False)
+    shell.seconds = PATIENCE
+    # A killed process is listed until it is next scheduled.
+    assert eventually(lambda: run(LIVE.format("sleep")).output == "0\n")
+    assert run(f"echo $kept; {LIVE.format('tail')}").output == "yes\n1\n"
+    assert eventually(lambda: run("grep -ls '^State:.Z' /proc/[0-9]*/status | wc -l").output == "0\n")
+
+
+def test_a_slow_start_of_the_shell_does_not_count_against_a_command(container, monkeypatch):
+    monkeypatch.setattr("tasks.sandbox.container.PRELUDE", PRELUDE + "sleep 4\n")
+    assert Shell(container, "/tmp", seconds=3).run("echo done").output == "done\n"
 
 
 def test_a_background_job_neither_delays_nor_reaches_a_result_and_lives_on(run):
-    assert run("(sleep 1; seq 100000; echo late; touch /tmp/survived) &").output == ""
-    assert run("ls /tmp/survived 2>/dev/null; until [[ -e /tmp/survived ]]; do sleep .1; done").output == ""
+    wait_for = "until [[ -e /tmp/{} ]]; do sleep .1; done".format
+    assert run(f"({wait_for('go')}; seq 100000; echo late; touch /tmp/survived) &").output == ""
+    assert run(f"ls /tmp/survived 2>/dev/null; touch /tmp/go; {wait_for('survived')}").output == ""
 
 
 def test_floods_keep_the_tail_in_bounded_memory(run):
@@ -120,7 +132,7 @@ def test_nothing_of_the_host_is_inside(monkeypatch, tmp_path):
     monkeypatch.setenv("SOME_TOKEN", "host-secret")
     with running_daemon() as daemon:
         container = daemon.start(IMAGE, LIMITS)
-        run = Shell(container, "/tmp", seconds=20).run
+        run = Shell(container, "/tmp", seconds=PATIENCE).run
         assert "host-secret" not in run("env; cat /proc/1/environ").output
         assert run("ls -d /sys/class/net/e*; cat /proc/sys/kernel/hostname").output.endswith("directory\nlocalhost\n")
         details = daemon.api.inspect_container(container.id)
@@ -130,14 +142,16 @@ def test_nothing_of_the_host_is_inside(monkeypatch, tmp_path):
 
 
 def test_running_out_of_memory_or_processes_is_an_outcome(daemon):
-    run = Shell(daemon.start(IMAGE, Limits(cpus=1, memory_mb=64, processes=32)), "/tmp", seconds=2).run
+    shell = Shell(daemon.start(IMAGE, Limits(cpus=1, memory_mb=64, processes=32)), "/tmp", seconds=PATIENCE)
+    run = shell.run
     assert run("python3 -c 'x = b\"x\" * 2**28'").output.endswith("[exit code 137]")
-    assert not run("for i in {1..50}; do sleep 99 & done").ok
+    shell.seconds = 2
+    assert not run("for i in {1..50}; do sleep 999 & done").ok
     assert eventually(lambda: run("echo next").output == "next\n")
 
 
 def test_a_shell_that_ended_between_calls_costs_no_call(container):
-    run = Shell(container, "/tmp", seconds=20).run
+    run = Shell(container, "/tmp", seconds=PATIENCE).run
     run("cd /etc")
     container.kill_processes()
     assert run("pwd; rm -rf /var/tmp/.sandbox").output == "/etc\n"
@@ -145,7 +159,7 @@ def test_a_shell_that_ended_between_calls_costs_no_call(container):
 
 
 def test_a_lost_container_is_no_outcome(container):
-    run = Shell(container, "/tmp", seconds=20).run
+    run = Shell(container, "/tmp", seconds=PATIENCE).run
     assert run("true").ok
     client().api.kill(container.id)
     started = time.monotonic()
