@@ -12,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness.store import Run
+from tasks.sandbox.container import Container
 from tests.docker_support import client, containers, copy_task, derived_image, eventually, needs_docker
 
 pytestmark = needs_docker
@@ -97,15 +98,17 @@ def test_the_tools_of_eight_traces_run_at_once(cli, command, image, tmp_path):
             found = [client().containers.get(c["Id"]) for c in containers(image) if c["State"] == "running"]
             return len(found) == 8 and all(c.exec_run("test -e /tmp/waits").exit_code == 0 for c in found) and found
 
-        for container in eventually(waiting, seconds=90):
-            container.exec_run("touch /tmp/go", detach=True)
+        # Not by a process, whose container could be removed before Docker has reported its start.
+        for container in eventually(waiting):
+            Container(client().api, container.id).upload({"/tmp/go": b""})
 
     script = ["touch /tmp/waits; until [[ -e /tmp/go ]]; do sleep .2; done"]
     with ThreadPoolExecutor() as pool:
-        pool.submit(release)
+        released = pool.submit(release)
         summary = cli(
             *command("--limit", "1", "--attempts", "8", "--task", "defer_grading=true", script=script), "--json"
         )
+    released.result()
     assert counts(summary, "tool_ok") == (8, 0, 0)
 
 
@@ -126,11 +129,11 @@ def test_a_grader_that_fails_gives_no_label_and_only_it_is_redone(cli, command, 
 
 
 def test_ctrl_c_leaves_no_container_and_no_trace(command, image, tmp_path):
-    arguments = command("--limit", "2", script=["sleep 100"])
+    arguments = command("--limit", "2", script=["sleep 999"])
     main = "from harness.cli import main; main()"
     with subprocess.Popen([sys.executable, "-c", main, *arguments], stderr=subprocess.PIPE, text=True) as process:
         try:
-            assert eventually(lambda: any("sleep 100" in processes(c) for c in containers(image)), seconds=90)
+            assert eventually(lambda: any("sleep 999" in processes(c) for c in containers(image)))
             process.send_signal(signal.SIGINT)
             errors = process.communicate(timeout=30)[1]
         finally:

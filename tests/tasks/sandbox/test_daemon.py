@@ -3,7 +3,7 @@ import socket
 import subprocess
 import sys
 import threading
-import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -12,8 +12,10 @@ import pytest
 from agents.errors import InfrastructureError, UserError
 from tasks.sandbox.daemon import LABEL, Daemon
 from tasks.sandbox.shell import Shell
-from tests.docker_support import IMAGE, LIMITS, client, containers, eventually, needs_docker, running_daemon
+from tests.docker_support import IMAGE, LIMITS, PATIENCE, client, containers, eventually, needs_docker, running_daemon
 
+SHORT_LEASE = 6
+"""Seconds. It must outlast the pauses of a busy machine, in which no renewal is sent."""
 CHILD = f"""
 import sys
 from tasks.sandbox.daemon import Daemon, Limits
@@ -35,16 +37,17 @@ def test_closing_removes_containers_and_frees_waiting_threads():
     with ThreadPoolExecutor() as pool:
         with running_daemon() as daemon:
             container = daemon.start(IMAGE, LIMITS)
-            waiting = [pool.submit(Shell(container, "/", 99).run, "sleep 99"), pool.submit(container.run, "sleep 99")]
-            time.sleep(0.5)
+            runs = {"a": Shell(container, "/", 999).run, "b": container.run}
+            waiting = [pool.submit(run, f"touch /{name}; sleep 999") for name, run in runs.items()]
+            assert eventually(lambda: container.run("ls /a /b").code == 0)
         assert containers(owner=daemon.owner) == []
-        assert all(isinstance(call.exception(timeout=20), InfrastructureError) for call in waiting)
+        assert all(isinstance(call.exception(timeout=PATIENCE), InfrastructureError) for call in waiting)
     with pytest.raises(InfrastructureError, match="closing"):
         daemon.start(IMAGE, LIMITS)
 
 
 @needs_docker
-@pytest.mark.parametrize(("signal", "lease"), [(9, 600), (19, 2)], ids=["killed", "frozen"])
+@pytest.mark.parametrize(("signal", "lease"), [(9, 600), (19, SHORT_LEASE)], ids=["killed", "frozen"])
 def test_containers_end_with_a_run_that_cannot_clean_up(signal, lease):
     with subprocess.Popen([sys.executable, "-c", CHILD, str(lease)], stdin=-1, stdout=-1, text=True) as child:
         try:
@@ -58,24 +61,26 @@ def test_containers_end_with_a_run_that_cannot_clean_up(signal, lease):
 
 @needs_docker
 def test_reaping_spares_live_runs():
-    stopped = client().containers.create(IMAGE, "true", labels={LABEL: "crashed"}, network_mode="none")
-    stopped.start()
-    starting = client().containers.create(IMAGE, "true", labels={LABEL: "starting"})
+    crashed, slow = uuid.uuid4().hex, uuid.uuid4().hex
+    client().containers.create(IMAGE, "true", labels={LABEL: crashed}, network_mode="none").start()
+    starting = client().containers.create(IMAGE, "true", labels={LABEL: slow})
     try:
-        eventually(lambda: [found["State"] for found in containers(owner="crashed")] != ["running"])
+        assert eventually(lambda: not {found["State"] for found in containers(owner=crashed)} & {"created", "running"})
         with running_daemon() as live:
             container = live.start(IMAGE, LIMITS)
             Daemon().close()
             assert container.run("echo alive").stdout == b"alive\n"
-        assert (len(containers(owner="crashed")), len(containers(owner="starting"))) == (0, 1)
+        # Another run on this daemon may have begun the removal first.
+        assert eventually(lambda: not containers(owner=crashed))
+        assert len(containers(owner=slow)) == 1
     finally:
         starting.remove()
 
 
 @needs_docker
 def test_a_lease_is_renewed():
-    with running_daemon(lease_seconds=2) as short:
-        assert short.start(IMAGE, LIMITS).run("sleep 3; echo alive").stdout == b"alive\n"
+    with running_daemon(lease_seconds=SHORT_LEASE) as short:
+        assert short.start(IMAGE, LIMITS).run(f"sleep {SHORT_LEASE + 2}; echo alive").stdout == b"alive\n"
 
 
 @needs_docker
@@ -105,7 +110,7 @@ def test_a_daemon_behind_docker_host_works_and_its_loss_is_no_outcome(monkeypatc
     with running_daemon() as daemon:
         container = daemon.start(IMAGE, LIMITS)
         container.upload({"/sent": b"through the API"})
-        shell = Shell(container, "/", 20)
+        shell = Shell(container, "/", PATIENCE)
         assert shell.run("cat sent").output == "through the API"
         for end in (listener, *sockets):
             with suppress(OSError):

@@ -3,9 +3,10 @@ import json
 import pytest
 
 from agents.errors import InfrastructureError, UserError
+from tasks.sandbox.container import Container
 from tasks.sandbox.daemon import Daemon
 from tasks.swebench_pro.v2 import EMBEDDED
-from tests.docker_support import IMAGE, client, copy_task, derived_image, needs_docker, prepared_task
+from tests.docker_support import IMAGE, LIMITS, copy_task, derived_image, needs_docker, prepared_task, running_daemon
 
 pytestmark = needs_docker
 SLUG = EMBEDDED / "slug-separators"
@@ -42,15 +43,23 @@ def test_the_oracle_resolves_each_embedded_task_and_no_patch_does_not(tmp_path, 
 
 
 def test_wrong_unfitting_and_hanging_patches_fail_and_gold_is_checked_once(tmp_path, monkeypatch):
-    toml = (SLUG / "task.toml").read_text().replace("timeout_sec = 60", "timeout_sec = 2")
+    toml = (SLUG / "task.toml").read_text().replace("timeout_sec = 60", "timeout_sec = 77")
     data, started, start = str(copy_task(tmp_path, files={"task.toml": toml})), [], Daemon.start
     monkeypatch.setattr(Daemon, "start", lambda *arguments: started.append(1) or start(*arguments))
     with prepared_task(tmp_path, data=data) as task:
         assert graded(task, WRONG) == (True, True, False)
         assert graded(task, GOLD.replace(" def slugify", " def other")) == (True, False, False)
+
+    def hurried(*arguments, seconds=900, run=Container.run, **options):
+        """The task's limit is cut only now, since the gold patch had to pass within it."""
+        limits.append(seconds)
+        return run(*arguments, seconds=1 if seconds == 77 else seconds, **options)
+
+    limits = []
+    monkeypatch.setattr(Container, "run", hurried)
     with prepared_task(tmp_path, data=data) as task:
         assert graded(task, GOLD.replace('.strip("-")', " and sum(iter(int, 1))")) == (True, True, False)
-    assert len(started) == 1 + 3
+    assert len(started) == 1 + 3 and 77 in limits
 
 
 def test_where_the_gold_patch_fails_resolved_is_missing(tmp_path):
@@ -96,8 +105,8 @@ def test_v1_is_graded_with_the_clones_scripts_and_hides_the_fix(tmp_path):
         "/tmp/check.py": "tests/check.py",
     }
     with derived_image(V1_IMAGE, {path: (SLUG / name).read_bytes() for path, name in files.items()}) as image:
-        read = {"entrypoint": "cat", "remove": True, "network_mode": "none"}
-        base, fix = client().containers.run(image, "/tmp/commits", **read).decode().split()
+        with running_daemon() as daemon:
+            base, fix = daemon.start(image, LIMITS).require("read", "cat /tmp/commits").decode().split()
         id = f"instance_some__repo-{fix}-vnan"
         row = {"instance_id": id, "repo": "some/repo", "base_commit": base, "patch": GOLD, "interface": None}
         row |= {"problem_statement": "P", "requirements": "R", "fail_to_pass": "['new']", "pass_to_pass": '["old"]'}
