@@ -2,21 +2,31 @@
 # Gives the Docker tests a daemon and a base image on a Debian machine that cannot reach an image registry.
 # Needs root unless both exist already. Safe to run again.
 set -euo pipefail
+source "$(dirname "$0")/common.sh"
 
 image=rollprobe-base:bookworm
 log=/var/log/rollprobe-dockerd.log
 PATH=$PATH:/usr/sbin:/sbin
 
-need() { # PROGRAM PACKAGE
-    command -v "$1" >/dev/null && return
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$2" >/dev/null
-}
-
 answers() { timeout 10 docker info >/dev/null 2>&1; }
+
+bootstrap() { # FOLDER
+    rm -rf --one-file-system "$1"
+    mkdir -m 755 "$1"
+    debootstrap --variant=minbase --include=git,python3,python3-pytest bookworm "$1" >"$1.log" && return
+    tail -n 20 "$1.log" >&2
+    return 1
+}
 
 if ! answers; then
     need dockerd docker.io
+    # Docker needs these two, but its package only recommends them: the first from Debian 13 on.
+    need docker docker-cli
+    if grep -qs Y /sys/module/apparmor/parameters/enabled; then need apparmor_parser apparmor; fi
+fi
+
+# Where services are managed, the package has started a daemon itself.
+if ! answers; then
     # A daemon that was killed leaves pid files, and their numbers may belong to other programs by now.
     for file in /var/run/docker.pid /var/run/docker/containerd/containerd.pid; do
         [[ -f $file ]] || continue
@@ -26,7 +36,7 @@ if ! answers; then
     # The sandboxes have no network, so the daemon can leave the machine's bridges and firewall alone.
     setsid dockerd --bridge=none --iptables=false --ip6tables=false --ip-forward=false --ip-masq=false \
         </dev/null >"$log" 2>&1 &
-    for _ in {1..90}; do
+    for _ in {1..180}; do
         answers && break
         sleep 1
     done
@@ -40,11 +50,11 @@ fi
 if ! docker image inspect "$image" >/dev/null 2>&1; then
     need debootstrap debootstrap
     # Only the finished tree is imported, so an interrupted run leaves no broken image behind.
-    root=$(mktemp -d)
-    trap 'rm -rf --one-file-system "$root"' EXIT
-    chmod 755 "$root"
-    debootstrap --variant=minbase --include=git,python3,python3-pytest bookworm "$root" >/dev/null
-    rm -f "$root"/var/cache/apt/archives/*.deb
-    tar -C "$root" -c . | docker import - "$image" >/dev/null
+    # /tmp may be mounted without devices, which debootstrap refuses.
+    work=$(mktemp -d -p /var/tmp)
+    trap 'rm -rf --one-file-system "$work"' EXIT
+    patiently bootstrap "$work/root"
+    rm -f "$work"/root/var/cache/apt/archives/*.deb
+    tar -C "$work/root" -c . | docker import - "$image" >/dev/null
 fi
 echo "Docker is ready, with the image $image."
