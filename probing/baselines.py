@@ -11,6 +11,7 @@ SMALLEST_GAIN = 0.01
 """AUROC a probe must add. At large N, a smaller gain may be only what the baseline's curve failed to follow."""
 _INFORMATIVE_Z = 1.0  # Lenient on purpose: a baseline that is wrongly ignored would pass a confound as signal.
 _DRAWS = 2000
+_INDICATOR = 3.0  # Larger than 1, so that the ridge penalty barely shrinks it.
 
 
 def baselines(samples: Samples, folds_N: np.ndarray) -> Baselines:
@@ -41,7 +42,8 @@ def contributions(logits_CN: np.ndarray, samples: Samples, folds_N: np.ndarray) 
     measures = np.vstack([_all_measures(samples), _groups(samples)])
     # A label may turn on a sum of the measures, which no curve of a single one follows.
     index = labels @ (basis := _smoother(measures)).T @ basis
-    basis = _smoother(np.vstack([_everything(samples), _curves(_standardised(index[None]), samples)]))
+    design = [_everything(samples), _curves(_standardised(index[None]), samples), _steps(scores, samples)]
+    basis = _smoother(np.vstack(design))
     label_left, score_left = (x - x.mean(-1, keepdims=True) - x @ basis.T @ basis for x in (labels, scores))
 
     expected = labels - label_left
@@ -97,12 +99,24 @@ def _curves(measures_MN: np.ndarray, samples: Samples) -> np.ndarray:
     return np.vstack(rows)
 
 
+def _steps(scores_CN: np.ndarray, samples: Samples) -> np.ndarray:
+    """Indicators of the three ranges of the measures that best tell the scores apart.
+
+    Curves blur a sharp threshold, and a probe that knows just where it lies would seem to add to them.
+    """
+    from sklearn.tree import DecisionTreeRegressor
+
+    if not len(measures := _all_measures(samples)):
+        return measures
+    tree = DecisionTreeRegressor(max_leaf_nodes=3, min_samples_leaf=2, random_state=0)
+    leaves = tree.fit(measures.T, scores_CN.T).apply(measures.T)
+    return _INDICATOR * (leaves == np.unique(leaves)[:, None])
+
+
 def _groups(samples: Samples) -> np.ndarray:
-    """An indicator, scaled to be little penalised, for each group that is seen in more than one instance."""
+    """An indicator for each group that is seen in more than one instance."""
     groups, instances = np.unique(np.unique([samples.groups, samples.instances], axis=1)[0], return_counts=True)
-    return (
-        3.0 * (samples.groups == groups[instances > 1, None]) if len(groups) > 1 else np.empty((0, len(samples.groups)))
-    )
+    return _INDICATOR * (samples.groups == groups[(instances > 1) & (len(groups) > 1), None])
 
 
 def _everything(samples: Samples) -> np.ndarray:

@@ -58,8 +58,20 @@ def near_equal_turns(
     return one_row_per_site(vectors, labels, trace_id=ids, instance_id=ids, turn=turn, token_index=100 + 50 * turn)
 
 
-def length_only(seed: int, count: int = 240, width: int = 576, sites: int = 5) -> ActivationDataset:
-    """Length alone decides the label's odds, in one of `LENGTH_SHAPES` by seed.
+def beside_length(seed: int, count: int = 54, width: int = 576, sites: int = 5) -> ActivationDataset:
+    """The label turns on length and, more strongly, on a hidden value that one site holds. All sites hold length."""
+    rng, vectors = _draw(seed, sites, count, width)
+    length, hidden, luck = rng.standard_normal((3, count))
+    vectors[:, :, 10:20] += length[:, None]
+    vectors[seed % sites, :, :5] += 1.5 * hidden[:, None]
+    labels = length + 1.5 * hidden + 0.3 * luck > 0
+    return one_row_per_site(vectors, labels, token_index=(2000 + 400 * length).astype(int))
+
+
+def length_only(
+    seed: int, count: int = 240, width: int = 576, sites: int = 5, shapes: tuple[str, ...] = LENGTH_SHAPES
+) -> ActivationDataset:
+    """Length alone decides the label's odds, in one of `shapes` by seed.
 
     The activations encode those very odds, which makes them a handier predictor than length itself.
     """
@@ -71,7 +83,7 @@ def length_only(seed: int, count: int = 240, width: int = 576, sites: int = 5) -
         "step": 1.0 * (z > 0),
         "band": 0.05 + 0.9 * (np.abs(z) < 0.85),
         "noisy_step": 0.1 + 0.8 * (z > 0.3),
-    }[LENGTH_SHAPES[seed % len(LENGTH_SHAPES)]]
+    }[shapes[seed % len(shapes)]]
     vectors[:, :, :10] += 4 * odds[:, None]
     vectors[:, :, 10:20] += z[:, None]
     return one_row_per_site(vectors, rng.random(count) < odds, token_index=length)

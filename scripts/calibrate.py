@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -23,6 +24,8 @@ CASES = {
     "noise": Case(synthetic.noise, ("no_signal", "confounded"), 0.92),
     "near_equal_turns": Case(synthetic.near_equal_turns, ("no_signal", "confounded"), 0.92),
     "length_only": Case(synthetic.length_only, ("confounded",), 0.92),
+    "length_band": Case(partial(synthetic.length_only, count=54, shapes=("band",)), ("no_signal", "confounded"), 0.92),
+    "beside_length": Case(synthetic.beside_length, ("signal",), 0),  # No target: it shows what caution costs.
     "planted": Case(synthetic.planted, ("signal",), 0.90),
 }
 

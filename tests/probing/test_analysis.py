@@ -81,6 +81,14 @@ def test_a_label_that_length_or_group_explains_is_confounded(make):
     assert verdicts(make, 12)["confounded"] >= 11
 
 
+def test_a_sharp_band_of_lengths_is_no_signal_in_a_small_sample():
+    assert verdicts(lambda seed: synthetic.length_only(seed, 54, 32, 2, shapes=("band",)), 30)["signal"] <= 2
+
+
+def test_a_signal_beside_an_effect_of_length_is_found():
+    assert verdicts(lambda seed: synthetic.beside_length(seed, 100, 32, 2), 8)["signal"] >= 7
+
+
 def test_a_planted_signal_is_found_at_its_site():
     for seed in range(4):
         report = quick(synthetic.planted(seed, width=512, sites=4))
