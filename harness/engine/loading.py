@@ -134,6 +134,9 @@ def twin_of(model: Any, block_count: int | None = None) -> Any:
 
 
 def fingerprint(model: Any) -> str:
-    """A hash of 1,024 evenly spaced values of every weight, rounded to bfloat16 so that it holds across dtypes."""
+    """A hash of 1,024 evenly spaced values of every weight, cut to what both 16-bit types hold.
+
+    So it is the same in every dtype, unless a float32 checkpoint was rounded to float16 on loading.
+    """
     samples = [weight.flatten()[:: max(weight.numel() // 1024, 1)].bfloat16().cpu() for weight in model.parameters()]
-    return hashlib.sha256(torch.cat(samples).detach().float().numpy().tobytes()).hexdigest()[:16]
+    return hashlib.sha256(torch.cat(samples).detach().half().numpy().tobytes()).hexdigest()[:16]

@@ -4,6 +4,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from agents.errors import UserError
 from harness.engine import Engine, EngineOptions, default_layers, load_model, plain_residuals
+from harness.engine.loading import DTYPES, fingerprint
 from tests.plain import plain_pass, random_tokens, relative_error, together
 from tests.tiny import SMOLLM, tiny_config, tiny_model
 
@@ -54,6 +55,14 @@ def test_a_checkpoint_with_missing_weights_is_refused(tmp_path):
     tiny_config("llama").save_pretrained(tmp_path)
     with pytest.raises(UserError, match="lacks 18 of its weights"):
         load_model(str(tmp_path))
+
+
+def test_the_fingerprint_tells_weights_apart_and_not_dtypes(tmp_path):
+    model = tiny_model("llama").bfloat16()
+    next(model.parameters()).data.mul_(1e-4)  # Too small for float16 to hold exactly.
+    model.save_pretrained(tmp_path)
+    found = {fingerprint(load_model(str(tmp_path), dtype, "cpu")) for dtype in DTYPES}
+    assert found == {fingerprint(model)} != {fingerprint(tiny_model("llama"))}
 
 
 def test_default_layers_keep_their_relative_depth():
