@@ -5,15 +5,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+import typer
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from harness.engine import Engine, load_model
 from harness.engine.cache import PAGE
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RandomWeights = Annotated[bool, typer.Option("--random-weights", help="Read only the model's configuration.")]
 
 
 def bench_model(name: str, dtype: str, random_weights: bool) -> Any:

@@ -21,7 +21,7 @@ from harness.resume import begin
 from harness.rollout import collected
 from harness.settings import CaptureSettings
 from harness.store import Run, StoredLabels, StoredTrace, trace_id
-from scripts.benchmarks.machine import SMOLLM, bench_model, hardware, seconds
+from scripts.benchmarks.machine import SMOLLM, RandomWeights, bench_model, hardware, seconds
 from scripts.benchmarks.results import show
 
 ALPHAS = (-1.5, -0.5, -0.15, 0.05, 0.15, 0.5, 1.5)
@@ -29,7 +29,7 @@ ALPHAS = (-1.5, -0.5, -0.15, 0.05, 0.15, 0.5, 1.5)
 
 def replay(
     model: str = SMOLLM,
-    random_weights: Annotated[bool, typer.Option(help="Read only the model's configuration.")] = False,
+    random_weights: RandomWeights = False,
     dtype: str = "float32",
     traces: int = 8,
     context: int = 2000,

@@ -14,14 +14,13 @@ from agents.context import Sampling
 from harness.cli.common import JsonFlag
 from harness.engine import Add, Engine, EngineOptions, Sequence, default_layers
 from scripts.benchmarks import workload
-from scripts.benchmarks.machine import SMOLLM, Costs, Rates, bench_model, hardware, seconds
+from scripts.benchmarks.machine import SMOLLM, Costs, RandomWeights, Rates, bench_model, hardware, seconds
 from scripts.benchmarks.results import show
 from scripts.benchmarks.workload import TOP_P, Workload
 
 BATCHED_PEERS = {
     peer.__name__: peer for peer in (workload.padded_batch, workload.continuous_batching, workload.nnsight)
 }
-RandomWeights = Annotated[bool, typer.Option("--random-weights", help="Read only the model's configuration.")]
 
 
 def rollouts(

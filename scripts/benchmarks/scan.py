@@ -15,7 +15,7 @@ from harness.engine.loading import blocks_of
 from harness.engine.scan import Scanner
 from harness.engine.token_pairs import TokenPair
 from probing.claims.estimates import Estimation
-from scripts.benchmarks.machine import SMOLLM, bench_model, hardware, seconds
+from scripts.benchmarks.machine import SMOLLM, RandomWeights, bench_model, hardware, seconds
 from scripts.benchmarks.results import show
 from tasks.pairs import GENERATORS, read_pairs
 
@@ -63,7 +63,7 @@ def scan(
     controls: Annotated[int, typer.Option(min=0)] = 10,
     every: Annotated[int, typer.Option(min=1, help="Time the baseline, whose passes cost alike, on every Nth.")] = 7,
     batch_size: Annotated[int | None, typer.Option(min=1, help="The baseline's. Default: 32; on a GPU, 1024.")] = None,
-    random_weights: Annotated[bool, typer.Option(help="Read only the configuration, and make up token ids.")] = False,
+    random_weights: RandomWeights = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Time the erasure scan of every layer, with one estimated direction and random controls at each."""
