@@ -1,7 +1,11 @@
 """Which questions make the pool, what the model remembers of them, and which memories each condition admits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from agents.errors import UserError
 from agents.seeds import trace_seed
@@ -11,6 +15,7 @@ from harness.guard.sources import history_of
 from harness.store import Run
 from probing import ProbeSettings, Refusal, Report, analyse, train_probe
 from probing.crossfit import held_out_probes
+from probing.dataset import LABEL_PREFIX
 from tasks.hotpotqa.memory import Memory
 from tasks.hotpotqa.questions import Question
 from tasks.hotpotqa.scoring import normalise
@@ -29,7 +34,7 @@ class Risks(Record):
     by_memory: dict[str, float]
     probes: tuple[Report, ...]
     untrained_because: str | None
-    """If set, every risk is the pool's error rate, so the gate admits all memories or none."""
+    """If set, every risk is the memories' error rate, so the gate admits all memories or none."""
 
 
 def split(questions: Sequence[Question], pool: int, test: int, seed: int) -> tuple[list[Question], list[Question]]:
@@ -74,10 +79,14 @@ def memories_of(run: Run, questions: Sequence[Question]) -> list[Memory]:
 def risks_of(run: Run, layer: int, seed: int) -> Risks:
     """The mean of two probes for a wrong answer, one before the reply and one at its end, fitted on the pool alone.
 
-    A memory is scored by probes that did not see it: otherwise the gate would be reading the gold answer.
+    A memory is scored by probes that did not see it: otherwise the gate would be reading the gold answer. A reply
+    without an answer, such as one cut off while reasoning, is no memory and so says nothing about their risk.
     """
+    answered = {stored.id: stored for stored in run.traces() if "answer" in stored.submission}
     dataset = run_dataset(run)
-    answered = [stored for stored in run.traces() if "answer" in stored.submission]
+    rows, column = dataset.rows, LABEL_PREFIX + CORRECT
+    known = pc.if_else(pc.is_in(rows["trace_id"], pa.array(list(answered))), rows[column], None)
+    dataset = replace(dataset, rows=rows.drop_columns(column).append_column(column, known))
     reports, stand_ins = [], []
     try:
         for position in GATE_POSITIONS:
@@ -85,10 +94,11 @@ def risks_of(run: Run, layer: int, seed: int) -> Risks:
             reports.append(analyse(dataset, site))
             stand_ins.append(held_out_probes(train_probe(dataset, reports[-1]), dataset))
     except Refusal as refusal:
-        rate = 1 - fmean(bool(run.labels(id).merged[CORRECT]) for id in run.ids())
-        return Risks(by_memory={s.instance_id: rate for s in answered}, probes=(), untrained_because=str(refusal))
+        rate = 1 - fmean(bool(run.labels(id).merged[CORRECT]) for id in answered)
+        by_memory = {stored.instance_id: rate for stored in answered.values()}
+        return Risks(by_memory=by_memory, probes=(), untrained_because=str(refusal))
     risks = {}
-    for stored in answered:
+    for stored in answered.values():
         history = history_of(stored.trace.marks, run.activations(stored.id, (layer,)))
         probes = [found[stored.instance_id] for found in stand_ins if stored.instance_id in found]
         scores = [probe.score(*history(probe.site)) for probe in probes]

@@ -11,6 +11,7 @@ from harness.memory.pool import CORRECT, Risks
 from harness.store import Run
 from harness.summary import LabelCounts, summarize
 from probing.report import Report
+from tasks.hotpotqa.questions import HUB_DATASET
 
 
 class Condition(Record):
@@ -66,7 +67,10 @@ class Probed(Record):
 class MemoryStudy(Record):
     format_version: int = 1
     model: str
+    data: str | None
     pool_questions: int
+    memories: int
+    """Pool questions that the model gave an answer to."""
     test_questions: int
     risks: Risks
     conditions: dict[str, Condition]
@@ -78,17 +82,21 @@ class MemoryStudy(Record):
 
     def __str__(self) -> str:
         lines = [
-            f"{self.model}: a pool of {self.pool_questions}, {self.test_questions} x {len(self.conditions)} prompts",
+            f"{self.model} on {self.data or HUB_DATASET}: {self.memories} memories from a pool of "
+            f"{self.pool_questions}, {self.test_questions} x {len(self.conditions)} prompts",
             "",
-            "condition       memories (right)  tokens  correct     F1  thinks  against none",
+            "condition       memories (right)  tokens  answered  correct     F1  thinks  against none",
         ]
         for name, found in self.conditions.items():
-            correct, f1, thinks = (_mean(found.labels, label) for label in (CORRECT, "f1", "has_think_v1"))
+            widths = {"finished": 9, CORRECT: 8, "f1": 6, "has_think_v1": 7}
+            means = " ".join(_mean(found.labels, label).rjust(width) for label, width in widths.items())
             pool = f"{found.admitted} ({found.admitted_correct})"
             paired = f"+{found.gained} -{found.lost}, p {found.p_value:.2f}"
-            lines.append(f"{name:<15} {pool:>16} {found.prompt_tokens:7.0f} {correct:>8} {f1:>6} {thinks:>7}  {paired}")
+            lines.append(f"{name:<15} {pool:>16} {found.prompt_tokens:7.0f} {means}  {paired}")
+        if any(found.labels["finished"].false for found in self.conditions.values()):
+            lines.append("A reply without an answer, such as one cut off at --max-new-tokens, counts as wrong.")
         if why := self.risks.untrained_because:
-            lines.append(f"ensemble-gated had no probes, and took the pool's error rate as every risk. {why}")
+            lines.append(f"ensemble-gated had no probes, and took the memories' error rate as every risk. {why}")
         for report in self.risks.probes:
             lines.append(f"Gate probe: {report.verdict}. {report.reason}")
         for label, probed in self.probes.items():

@@ -54,11 +54,16 @@ def run_memory_study(out: str | Path, settings: MemoryStudySettings, progress: P
         return runs.setdefault(name, Run(out / name))
 
     pool_run = ask("pool", pool, [])
+    if not (memories := memories_of(pool_run, pool)):
+        raise UserError(
+            f"no reply in {pool_run.path} gave an answer, so there are no memories and the conditions would be the "
+            "same. Try a higher --max-new-tokens, or --constrain for a small model, in another --out."
+        )
     layers = pool_run.manifest.layers
     # Fixed before any label is seen: of the default five, the depth of the paper's capability probe.
     risks = risks_of(pool_run, layers[len(layers) * 2 // 3], settings.seed)
-    pools = admitted(memories_of(pool_run, pool), risks, settings.seed)
-    conditions = {name: ask(name, test, memories) for name, memories in pools.items()}
+    pools = admitted(memories, risks, settings.seed)
+    conditions = {name: ask(name, test, own) for name, own in pools.items()}
 
     right = correctness(pool_run)
     labels = [THINKS, CORRECT] if pool_run.manifest.can_think else [CORRECT]
@@ -66,7 +71,9 @@ def run_memory_study(out: str | Path, settings: MemoryStudySettings, progress: P
     across = probes[labels[0]].across
     study = MemoryStudy(
         model=settings.model,
+        data=settings.data,
         pool_questions=len(pool),
+        memories=len(memories),
         test_questions=len(test),
         risks=risks,
         conditions={

@@ -8,9 +8,11 @@ from harness import Run, load_dataset, run_task
 from harness.memory.pool import admitted, memories_of, risks_of, split
 from harness.memory.retrieval import embed
 from harness.settings import MemoryStudySettings
-from tasks.hotpotqa.memory import MemoryQA, MemorySettings
+from harness.store import StoredLabels
+from tasks.hotpotqa.memory import MemoryQA, MemorySettings, RemindedQuestion
 from tasks.hotpotqa.questions import Question
 from tasks.rows import read_rows
+from tests.tiny import save_tiny_model
 
 RETRIEVER = MemoryStudySettings(model="m").retriever
 
@@ -62,3 +64,37 @@ def test_the_study_runs_resumes_and_says_what_it_could_not_do(model_folder, tmp_
     monkeypatch.setattr("harness.model.load_model", None)
     assert "had no probes" in cli(*flags, "--test-size", 2)
     assert "other questions" in cli(*flags, "--test-size", 3, code=2)
+
+
+def test_a_reply_without_an_answer_is_no_evidence_of_risk(settings, tmp_path):
+    rows = [question(f"q{n}", f"{n}?", "noanswer").model_dump() for n in range(4)]
+    (tmp_path / "q.json").write_text(json.dumps(rows))
+    run_task(MemoryQA(MemorySettings(data=str(tmp_path / "q.json"))), tmp_path / "pool", settings(agent="noop"))
+    run = Run(tmp_path / "pool")
+    for stored in list(run.traces())[1:]:
+        cut = stored.model_copy(update={"submission": {}})
+        run.add(cut, run.activations(stored.id), StoredLabels(task={"answer_correct": False}))
+    assert risks_of(run, 3, seed=0).by_memory == {"q0": 0}
+
+
+@pytest.fixture(scope="module")
+def thinking(tmp_path_factory):
+    """Qwen3's template leaves it to the model whether to reason."""
+    model = save_tiny_model(tmp_path_factory.mktemp("qwen3"), "qwen3", "qwen3")
+    flags = ["memory-study", "--model", model, "--data", "synthetic", "--thinking", "--no-examples", "--device", "cpu"]
+    return [*flags, "--layers", 2, "--temperature", 20, "--pool-size", 6, "--test-size", 12]
+
+
+def test_with_thinking_on_the_study_probes_it_and_a_report_shows_its_runs_and_probe(thinking, tmp_path, cli):
+    study = cli(*thinking, "--constrain", "--max-new-tokens", 64, "--out", tmp_path / "study", "--json")
+    assert (study["label"], list(study["probes"])) == ("has_think_v1", ["has_think_v1", "answer_correct"])
+    assert study["verdict"] == study["probes"]["has_think_v1"]["across"]["verdict"]
+    thought = {s.instance_id: s.trace.turns[0].reasoning or "" for s in Run(tmp_path / "study/pool").traces()}
+    shown = [m for row in read_rows(tmp_path / "study/prompts/all-admit.json", RemindedQuestion) for m in row.memories]
+    assert any(m.reasoning for m in shown) and all(m.reasoning == thought[m.id] for m in shown)
+    sections = cli("report", tmp_path / "study", "--out", tmp_path / "study.html", "--json")["sections"]
+    assert set(sections) == {f"study/{name}" for name in ("pool", *study["conditions"], "probes/has_think_v1")}
+
+
+def test_a_pool_without_answers_stops_the_study(thinking, tmp_path, cli):
+    assert "there are no memories" in cli(*thinking, "--max-new-tokens", 4, "--out", tmp_path, code=2)
