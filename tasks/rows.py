@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
@@ -88,12 +89,13 @@ def _fold(name: str) -> str:
 def _validate(where: str, row: Any, model: type[Row], fields: Mapping[str, tuple[str, bool]]) -> Row:
     if not isinstance(row, dict):
         raise UserError(f"{where}: expected an object with named fields, found {type(row).__name__}")
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in row.items():
         name = fields[_fold(key)][0] if _fold(key) in fields else key
         if name in values:
             raise UserError(f"{where}: field {name!r} is given twice")
-        values[name] = value
+        # NaN is how pandas writes an empty cell, and a field of text would take it as the word "nan".
+        values[name] = None if isinstance(value, float) and math.isnan(value) else value
     while True:
         try:
             return model.model_validate(values)

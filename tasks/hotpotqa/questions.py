@@ -20,11 +20,18 @@ class Question(Instance):
     model_config = ConfigDict(extra="ignore", coerce_numbers_to_str=True)
 
     id: str = Field(validation_alias=AliasChoices("id", "_id"), min_length=1)
-    question: str = Field(pattern=r"\S")
+    question: str
     answer: str | None = None
     """None in the test splits."""
     supporting_facts: tuple[Fact, ...] = ()
     context: tuple[Paragraph, ...] = ()
+
+    @field_validator("question")
+    @classmethod
+    def _not_blank(cls, question: str) -> str:
+        if not question.strip():
+            raise ValueError("a question cannot be blank")
+        return question
 
     @field_validator("answer")
     @classmethod

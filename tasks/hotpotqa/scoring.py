@@ -4,6 +4,7 @@ import re
 import string
 from collections import Counter
 from collections.abc import Collection
+from logging import getLogger
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,7 +69,10 @@ def score_question(question: Question, answer: str | None, facts: Collection[Fac
 
 
 def score_predictions(data: str | Path, predictions: str | Path) -> dict[str, float]:
-    """Score a predictions file as the official scorer does: the mean over every question in the file `data`."""
+    """Score a predictions file as the official scorer does: the mean over every question in the file `data`.
+
+    Where `data` lacks supporting facts, only the answer's figures are given: citing nothing would match them exactly.
+    """
     questions = read_rows(data, Question)
     if unanswered := [question.id for question in questions if question.answer is None]:
         raise UserError(f"{data} cannot be scored: {len(unanswered)} questions have no answer, such as {unanswered[0]}")
@@ -76,4 +80,10 @@ def score_predictions(data: str | Path, predictions: str | Path) -> dict[str, fl
     if given.answer and not any(question.id in given.answer for question in questions):
         raise UserError(f"no id in {predictions} is that of a question in {data}")
     scores = [score_question(row, given.answer.get(row.id), given.sp.get(row.id)) for row in questions]
-    return {key: sum(score[key] for score in scores) / len(scores) for key in scores[0]}
+    keys, warn = list(scores[0]), getLogger(__name__).warning
+    if absent := sum(row.id not in given.answer for row in questions):
+        warn("%d of the %d questions in %s have no predicted answer, and score 0", absent, len(questions), data)
+    if bare := sum(not row.supporting_facts for row in questions):
+        warn("%d questions in %s have no supporting facts, so only answers are scored", bare, data)
+        keys = [key for key in keys if not key.startswith(("sp_", "joint_"))]
+    return {key: sum(score[key] for score in scores) / len(scores) for key in keys}

@@ -6,7 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import JsonValue, PositiveInt
+from pydantic import Field, JsonValue, PositiveInt
 
 from agents.codec import call_message
 from agents.errors import UserError
@@ -23,7 +23,7 @@ PROMPTS = files(__package__) / "prompts"
 
 
 class HotpotSettings(Record):
-    data: str | None = None
+    data: str | None = Field(None, min_length=1)
     """A file of questions, a folder with a copy of the hub's dataset, "synthetic", or None for the hub."""
     config: Literal["distractor", "fullwiki"] = "distractor"
     split: str = "validation"

@@ -98,3 +98,8 @@ def test_toml_is_read_as_saved_and_within_limits(tmp_path, content, message):
     path.write_bytes(content)
     with pytest.raises(UserError, match=message):
         read_toml(path)
+
+
+def test_nan_is_an_empty_cell(tmp_path):
+    [row] = read_rows(write(tmp_path, "a.json", '{"id": "a", "label": true, "group": NaN}'), Row)
+    assert row.group is None

@@ -149,3 +149,15 @@ def test_synthetic_questions_are_seeded_solvable_and_not_given_away():
         assert work in question.question and person not in question.question
         assert [title for title, (text,) in question.context if question.answer in text] == [person]
         assert question.answer not in shown
+
+
+def test_a_score_says_what_it_could_not_count(tmp_path, caplog):
+    data = saved(tmp_path / "data.json", [{"id": id, "question": "Who?", "answer": "Ana"} for id in "ab"])
+    scores = score_predictions(data, saved(tmp_path / "p.json", {"answer": {"a": "Ana"}, "sp": {"a": []}}))
+    assert scores == {"em": 0.5, "f1": 0.5, "prec": 0.5, "recall": 0.5}
+    assert "1 of the 2 questions" in caplog.text and "no supporting facts" in caplog.text
+
+
+def test_an_empty_data_setting_does_not_mean_the_hub():
+    with pytest.raises(ValueError, match="at least 1 character"):
+        task_with(data="")
