@@ -13,7 +13,7 @@ from pydantic import Field, StringConstraints
 from probing.dataset import Site
 from probing.errors import Refusal
 from probing.files import atomic_file
-from probing.probe import CARD_FILE, Probe
+from probing.probe import Probe
 from probing.settings import Record
 
 GUARD_FILE = "guard.json"
@@ -101,8 +101,9 @@ class Gate:
         return digest.hexdigest()[:16]
 
     def save(self, folder: Path) -> None:
-        if folder.is_file() or (folder / CARD_FILE).exists():
-            raise Refusal(f"{folder} is a file or a probe. Save the guard in a folder of its own.")
+        """A guard may replace an older one, and nothing else: each probe overwrites the subfolder of its name."""
+        if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / GUARD_FILE).is_file()):
+            raise Refusal(f"{folder} exists and is not a guard. Save the guard in a folder of its own.")
         for name, probe in self.probes.items():
             probe.save(folder / name)
         with atomic_file(folder / GUARD_FILE) as file:

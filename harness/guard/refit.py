@@ -15,7 +15,7 @@ from harness.datasets import load_dataset
 from harness.guard.canaries import anchored, with_canaries
 from harness.guard.sources import Source, StoredTokens, has_tokens
 from harness.recapture import force_each
-from harness.store import Activations
+from harness.store import Activations, Run
 from probing.analysis import analyse
 from probing.dataset import ActivationDataset
 from probing.probe import Probe
@@ -36,6 +36,8 @@ def stored_rows(name: str, probe: Probe, sources: Sequence[Source]) -> Activatio
     if not paths or not all(map(has_tokens, paths)):
         where = next((f"{path} has none" for path in paths if not has_tokens(path)), "it names no run")
         raise UserError(f"refitting {name} needs its traces' tokens, and {where}; give a run with --run {name}=RUN")
+    if replays := [path for path in paths if Run(path).exists and Run(path).manifest.replay is not None]:
+        raise UserError(f"{replays[0]} is a replay, and its tokens alone do not hold the steering; use another run")
     dataset = load_dataset(paths)
     site = next((site for site in dataset.sites if site.position == probe.site.position), None)
     if site is None:

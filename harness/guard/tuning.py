@@ -63,6 +63,8 @@ def tune_guard(
         )
     if run and any(stored.attempt for stored in Run(run).traces()):
         notes.append("the intervals take an instance's attempts as independent, so they are too narrow")
+    if run and not any(course.tokens for course in courses):
+        notes.append("the run holds no replies, so it cannot show tokens saved")
     if settings.precision:
         skip, escalate = thresholds_for(curve, settings.precision)
         gate = gate.with_policy(skip_below=skip, escalate_below=escalate)
@@ -83,6 +85,8 @@ def tune_guard(
 
 
 def _courses(gate: Gate, run: Run) -> tuple[list[Course], int]:
+    if run.manifest.replay is not None:
+        raise UserError(f"{run.path} is a replay, whose arms are steered and start midway; use the run that it replays")
     probe, dataset = gate.deciding, run_dataset(run)
     card = probe.card
     # Without the model no canary can be run, so only the same environment will do.

@@ -93,3 +93,13 @@ def test_skipping_nothing_is_given_its_true_cause():
     assert thresholds_for(curve, 0.9) == (0, 0)
     assert [note[:18] for note in shortfalls(curve, 0.9)] == ["proceeding reaches"]
     assert shortfalls(curve, 0.99) == []
+
+
+def test_a_guard_replaces_a_guard_and_no_probe_that_has_its_labels_name(probe, tmp_path):
+    probe.save(tmp_path / "y")
+    for taken in (tmp_path, tmp_path / "y"):
+        with pytest.raises(Refusal, match="is not a guard"):
+            Gate.of([probe]).save(taken)
+    for skip in (0.1, 0.3):
+        Gate.of([probe]).with_policy(skip_below=skip).save(tmp_path / "guard")
+    assert Gate.load(tmp_path / "guard").policy.skip_below == 0.3

@@ -2,6 +2,7 @@ import asyncio
 import json
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -156,3 +157,10 @@ def test_a_hub_repository_is_read_like_a_folder(trained, monkeypatch):
         lambda name, revision, **_: asked.append((name, revision)) or trained / "probe",
     )
     assert list(open_gate("hf://owner/name@v1").probes) == ["size"] and asked == [("owner/name", "v1")]
+
+
+def test_a_replay_gives_neither_a_curve_nor_a_refit(tmp_path, cli):
+    stored = Path(__file__).parents[2] / "fixtures" / "v1"
+    assert "is a replay" in cli("guard", stored / "probe", "--run", stored / "replay", code=2)
+    flags = ("--model", "unused", "--run", f"correct={stored / 'replay'}", "--out", tmp_path)
+    assert "is a replay" in cli("refit", stored / "probe", *flags, code=2)
