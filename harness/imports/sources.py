@@ -94,6 +94,8 @@ def _with_side_file(found: list[Conversation], path: Path) -> list[Conversation]
             by_id[name].append(place)
         by_instance[one.instance_id].append(place)
     rows, unmatched = read_rows(path, Identity), []
+    # An empty cell is a missing label, so it withdraws what an earlier import of this file stored.
+    empty = dict.fromkeys(_column(name) for row in rows for name in row.model_extra or ())
     given: dict[tuple[int, str], Any] = {}
     found = list(found)
     for row in rows:
@@ -116,7 +118,7 @@ def _with_side_file(found: list[Conversation], path: Path) -> list[Conversation]
             if row.instance_id and one.instance_id not in ("", row.instance_id):
                 raise UserError(f"{path}: {one.source} is of the instance {one.instance_id}, not {row.instance_id}")
             instance, group = row.instance_id or one.instance_id, row.group or one.group
-            found[place] = replace(one, instance_id=instance, group=group, labels=one.labels | labels)
+            found[place] = replace(one, instance_id=instance, group=group, labels=empty | one.labels | labels)
     if len(unmatched) == len(rows):
         example = found[0].id or found[0].source
         raise UserError(f"no row of {path} names a trace: it has ids like {unmatched[0]!r}, the traces {example!r}")

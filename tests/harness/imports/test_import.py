@@ -148,6 +148,9 @@ def test_resume_adds_traces_and_takes_labels_without_the_model(tmp_path, importi
     importing(source, labels=tmp_path / "labels.csv")
     importing(source)
     assert [run.labels(id).merged for id in run.ids()] == [{"resolved": False}, {"resolved": True}]
+    (tmp_path / "labels.csv").write_text("id,resolved\n1,\n2,yes\n")
+    importing(source, labels=tmp_path / "labels.csv")
+    assert [run.labels(id).merged for id in run.ids()] == [{"resolved": None}, {"resolved": True}]
     with pytest.raises(UserError, match="has changed"):
         importing(save(source, chat("Rome", id=1, group="new"), chat("Bern", id=2)))
 
