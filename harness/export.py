@@ -33,7 +33,7 @@ class Export(Record):
     out: str
     traces: int
     absent: int
-    """Traces that the run plans but does not hold."""
+    """Traces that the run plans but does not hold; for predictions, also those that a guard stopped."""
 
     def __str__(self) -> str:
         absent = f"; {self.absent} traces of the run are not finished" if self.absent else ""
@@ -57,8 +57,8 @@ def export_run(
         raise UserError(f"{run.path} holds no traces")
     if format == ExportFormat.PREDICTIONS and run.manifest.replay is not None:
         raise UserError("a predictions file holds one answer an instance, and a replay one for each arm; use parquet")
-    _check_destination(run, out)
-    count = len(ids)
+    _check_destination(run, out, is_file=format == ExportFormat.PREDICTIONS)
+    count, absent = len(ids), len(run.manifest.plan) - len(ids)
     if format == ExportFormat.PARQUET:
         dataset = run_dataset(run)
         out.mkdir(parents=True, exist_ok=True)
@@ -68,10 +68,14 @@ def export_run(
         _write_atif(run, ids, out)
     else:
         count = _write_predictions(run, task or stored_task(run.manifest), attempt, out)
-    return Export(out=str(out), traces=count, absent=len(run.manifest.plan) - len(ids))
+        absent += sum(not run.labels(id).ended for id in ids)
+    return Export(out=str(out), traces=count, absent=absent)
 
 
-def _check_destination(run: Run, out: Path) -> None:
+def _check_destination(run: Run, out: Path, is_file: bool) -> None:
+    if out.exists() and out.is_dir() == is_file:
+        found, wanted = ("folder", "file") if is_file else ("file", "folder")
+        raise UserError(f"{out} is a {found}, and this format is written as a {wanted}")
     target = out.resolve()
     for inner in (target, *target.parents):
         if inner.name in (MANIFEST, *PARTS) and Run(inner.parent).exists:

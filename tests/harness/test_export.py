@@ -6,6 +6,7 @@ import pytest
 
 from agents.errors import UserError
 from harness import Run, export_run, load_dataset
+from harness.store import StoredLabels
 
 
 def test_parquet_loads_in_datasets_and_equals_the_store(run_path, tmp_path):
@@ -58,3 +59,17 @@ def test_atif_has_a_step_a_turn_and_results_that_name_their_calls(run_path, tmp_
     [call], [result] = steps[2]["tool_calls"], steps[2]["observation"]["results"]
     assert (call["function_name"], call["arguments"]) == ("double", {"n": 1})
     assert result == {"source_call_id": call["tool_call_id"], "content": "2"}
+
+
+def test_a_file_is_not_taken_for_a_folder_nor_the_reverse(run_path, tmp_path):
+    (tmp_path / "file").touch()
+    for format, out in [("predictions", tmp_path), ("parquet", tmp_path / "file"), ("atif", tmp_path / "file")]:
+        with pytest.raises(UserError, match="this format is written as a"):
+            export_run(run_path, format, out)
+
+
+def test_predictions_count_what_a_guard_stopped_as_unfinished(run_path, tmp_path):
+    run = Run(run_path)
+    run.write_labels(run.ids()[0], StoredLabels(ended=False))
+    export = export_run(run_path, "predictions", tmp_path / "p.json", attempt=0)
+    assert (export.traces, export.absent) == (3, 1)
