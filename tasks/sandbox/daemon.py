@@ -15,6 +15,8 @@ LABEL = "rollprobe.owner"
 LEASE_SECONDS = 600
 API_SECONDS = 300
 MAX_PROCESSES = 4096
+MIN_CPUS = 0.01
+"""The smallest share that the kernel can enforce."""
 
 
 @dataclass(frozen=True)

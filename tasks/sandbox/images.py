@@ -57,7 +57,12 @@ class Images:
         """Check that images, in the order of their use, can be had, and start pulling the first."""
         from docker.auth import INDEX_NAME, split_repo_name
 
-        missing = [image for image in dict.fromkeys(images) if self._local_id(image) is None]
+        try:
+            missing = [image for image in dict.fromkeys(images) if self._local_id(image) is None]
+        except InfrastructureError as error:
+            if "invalid reference" in str(error):
+                raise UserError(f"an image's name is not valid. {error}") from error
+            raise
         on_hub = [image for image in missing if split_repo_name(image)[0] == INDEX_NAME]
         unchecked = set(on_hub[HUB_LOOKUPS:])
         try:

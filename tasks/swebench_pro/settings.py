@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from agents.trace import Record
+from tasks.sandbox.daemon import MIN_CPUS
 
 HUB = "hub"
 FREE: dict[str, Any] = {"affects_results": False}
@@ -34,7 +35,7 @@ class SWEBenchSettings(Record):
 
     image: str | None = None
     """Replaces every instance's image."""
-    cpus: Positive | None = None
+    cpus: float | None = Field(None, ge=MIN_CPUS, allow_inf_nan=False)
     memory_mb: int | None = Field(None, ge=16)
     command_seconds: Positive = Field(120, le=86_400)
     grader_network: bool = True

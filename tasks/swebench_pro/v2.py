@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from agents.errors import InfrastructureError, UserError
 from tasks.rows import read_toml, validate_rows
 from tasks.sandbox.container import Container
-from tasks.sandbox.daemon import Limits
+from tasks.sandbox.daemon import MIN_CPUS, Limits
 from tasks.swebench_pro.files import read_folder, read_text
 from tasks.swebench_pro.instance import ID_PARTS, LANGUAGES, Problem, Source, Verifier
 
@@ -30,7 +30,7 @@ class Phase(BaseModel):
 
 class Machine(Phase):
     docker_image: str = Field(min_length=1)
-    cpus: float = Field(1, gt=0)
+    cpus: float = Field(1, ge=MIN_CPUS)
     memory_mb: int = Field(4096, ge=16)
 
 

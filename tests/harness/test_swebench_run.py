@@ -154,6 +154,13 @@ def processes(container):
     )
 
 
+def test_fewer_cpus_than_docker_can_give_are_refused(cli, command, no_model, tmp_path):
+    assert "0.01" in cli(*command("--task", "cpus=0.001"), code=2)
+    toml = copy_task(tmp_path) / "task.toml"
+    toml.write_text(toml.read_text().replace("cpus = 1", "cpus = 0.001"))
+    assert "environment.cpus" in cli(*command("--data", toml.parent), code=2)
+
+
 def test_a_missing_daemon_is_reported_before_the_model_loads(cli, command, no_model, monkeypatch, tmp_path):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
     assert "no Docker daemon" in cli(*command(), code=2)

@@ -181,6 +181,11 @@ def test_nothing_is_pulled_after_the_close(registry, capsys):
     assert "Pulling" not in capsys.readouterr().err
 
 
+def test_a_malformed_name_is_the_users_error(registry):
+    with pytest.raises(UserError, match="name is not valid"):
+        Images(client().api).plan([f"{registry.name}/UPPER::x"])
+
+
 def test_a_missing_image_is_reported_before_anything_is_pulled(registry):
     with pytest.raises(UserError, match="test:absent"):
         Images(client().api).plan([publish(registry), f"{registry.name}:absent"])
