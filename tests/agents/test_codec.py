@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
@@ -52,9 +52,11 @@ def test_thinking_can_be_turned_off():
     assert codec.decode(codec.forced_reply(CALL)).startswith("<tool_call>")
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=50)
+@settings(max_examples=50)
 @given(st.text(), st.sampled_from(["qwen3_6", None]))
 def test_ordinary_text_is_tokenised_as_the_template_would(text, template):
+    # Hypothesis also draws the literals of whichever modules are loaded, and control tokens are among them.
+    assume(not any(token in text for token in codec_for(template).tokenizer.get_added_vocab()))
     messages = [{"role": "user", "content": text}]
     assert codec_for(template).opening(messages) == published(codec_for(template), messages)
 

@@ -1,8 +1,8 @@
 import asyncio
 import random
 import threading
-import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -146,8 +146,10 @@ def test_limits(replies, settings, reason, turns):
     assert all(turn.feedback for turn in trace.turns if not turn.actions)
 
 
-def test_time_limit():
-    slow = echo_by(lambda text: time.sleep(0.5) or ToolResult(output=""))
+def test_time_limit(monkeypatch):
+    spent = []
+    monkeypatch.setattr("agents.loop.time", SimpleNamespace(monotonic=lambda: sum(spent)))
+    slow = echo_by(lambda text: spent.append(0.5) or ToolResult(output=""))
     trace = play(codec_for(), [ECHO + FINISH], slow, max_seconds=0.5)
     assert trace.stop_reason == "time_limit" and trace.turns[0].actions[1].result is None
 

@@ -1,3 +1,4 @@
+import gc
 import json
 import time
 from pathlib import Path
@@ -63,16 +64,21 @@ def test_unclosed_reasoning_runs_only_the_call_it_ends_on():
 @pytest.mark.parametrize("head", ["", "<tool_call>", "<function=bash><parameter=command>", '<tool_call>{"name":'])
 @pytest.mark.parametrize("unit", ["a<tool_call> ", "<function=", "<parameter=a>", "</parameter> ", "[", " ", "\n", "9"])
 def test_hostile_replies_parse_quickly(head, unit, in_thinking):
-    began = time.process_time()
-    assert not parse_reply(head + unit * 100_000, BASH, in_thinking=in_thinking).calls
-    assert time.process_time() - began < 1
+    # Neither the threads nor the garbage of earlier tests are the parser's work.
+    gc.disable()
+    try:
+        began = time.thread_time()
+        assert not parse_reply(head + unit * 100_000, BASH, in_thinking=in_thinking).calls
+        assert time.thread_time() - began < 1
+    finally:
+        gc.enable()
 
 
 PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<function=bash>", "</function>", "<parameter=command>"]
 PIECES += ["</parameter>", "\n", "x", '{"name": "bash", "arguments": ', '{"command": "a"}', "}", "\ud83d", xml("ls")]
 
 
-@settings(derandomize=True, max_examples=300, database=None)
+@settings(max_examples=300)
 @given(st.lists(st.sampled_from(PIECES)).map("".join), st.booleans(), st.booleans())
 def test_any_reply_parses_into_storable_calls(text, in_thinking, truncated):
     reply = parse_reply(text, BASH, in_thinking=in_thinking, truncated=truncated)
@@ -82,7 +88,6 @@ def test_any_reply_parses_into_storable_calls(text, in_thinking, truncated):
         assert Call(name=call.name, arguments=call.arguments).model_dump_json()
 
 
-@settings(derandomize=True, database=None)
 @given(st.text())
 def test_any_text_survives_both_formats(value):
     for text in (xml(value), call_text("bash", {"command": value})):

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -87,6 +88,8 @@ def run_until_killed(count, path, settings, began):
 
 
 def run_with_small_files(count, path, settings, size):
+    # Python would cache a cut-off .pyc, which breaks every later import of that module.
+    sys.dont_write_bytecode = True
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
     try:
         run_task(Tally(count), path, settings)

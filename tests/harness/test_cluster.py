@@ -1,6 +1,7 @@
 """Two workers on a real Ray cluster, against one process."""
 
 import json
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -33,8 +34,11 @@ def alone(tmp_path_factory, settings):
 
 
 def test_the_cluster_listens_on_loopback_only():
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    listening = {c.laddr.ip for process in processes for c in process.net_connections() if c.status == "LISTEN"}
+    listening = set()
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        # Some of Ray's processes live only for a moment.
+        with suppress(psutil.NoSuchProcess):
+            listening |= {found.laddr.ip for found in process.net_connections() if found.status == "LISTEN"}
     assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 

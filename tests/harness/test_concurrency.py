@@ -1,6 +1,6 @@
 import asyncio
 import signal
-import time
+import threading
 
 import pytest
 
@@ -29,13 +29,20 @@ def test_quick_failures_do_not_stop_a_run_whose_slow_items_succeed():
 
 
 def test_an_environment_still_opening_at_an_interrupt_is_closed():
+    cancelled = threading.Event()
+
     class Slow(Doubling):
         def open(self, instance):
-            time.sleep(0.1)
+            cancelled.wait()
             return super().open(instance)
 
+    def interrupt():
+        signal.raise_signal(signal.SIGINT)
+        # Callbacks run in order, so this one follows the cancellation that the signal's handler asked for.
+        asyncio.get_running_loop().call_soon(cancelled.set)
+
     async def use(task):
-        asyncio.get_running_loop().call_later(0.01, signal.raise_signal, signal.SIGINT)
+        asyncio.get_running_loop().call_soon(interrupt)
         async with opened(task, task.instances()[0]):
             pytest.fail("the attempt went on")
 

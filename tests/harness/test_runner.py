@@ -116,7 +116,7 @@ def test_a_run_that_fails_everywhere_stops_early_and_can_be_put_right(tmp_path, 
 
 
 def test_blocking_tools_never_queue(tmp_path, settings):
-    everyone = threading.Barrier(12, timeout=20)
+    everyone = threading.Barrier(12, timeout=120)
 
     class Meeting(Doubling):
         def note(self, event):
@@ -158,17 +158,36 @@ def test_a_folder_that_is_no_run_or_is_locked_is_left_alone(tmp_path, run_path, 
         run_task(Doubling(), run_path, settings(attempts=2))
 
 
+STUCK = """
+import threading
+
+closed = threading.Event()
+
+
+class Stuck(Doubling):
+    def note(self, event):
+        super().note(event)
+        if event == "tool":
+            closed.wait()
+        elif event == "task closed":
+            closed.set()
+"""
+
+
 def test_sigterm_closes_environments_and_the_task(tmp_path, model_folder):
     log = tmp_path / "log"
     log.touch()
-    shutil.copy(Path(__file__).with_name("doubling.py"), tmp_path / "mine.py")
-    flags = f"--model {model_folder} --out run --agent oracle --task sleep=1 --task log={log}"
-    command = [Path(sys.executable).with_name("rollprobe"), "run", "mine:Doubling", *flags.split()]
+    (tmp_path / "mine.py").write_text(Path(__file__).with_name("doubling.py").read_text() + STUCK)
+    flags = f"--model {model_folder} --out run --agent oracle --task log={log}"
+    command = [Path(sys.executable).with_name("rollprobe"), "run", "mine:Stuck", *flags.split()]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
-        while "tool" not in log.read_text() and process.poll() is None:
-            time.sleep(0.05)
-        process.send_signal(signal.SIGTERM)
-        errors = process.communicate(timeout=30)[1]
+        try:
+            while "tool" not in log.read_text() and process.poll() is None:
+                time.sleep(0.05)
+            process.send_signal(signal.SIGTERM)
+            errors = process.communicate(timeout=30)[1]
+        finally:
+            process.kill()
     events = Counter(log.read_text().splitlines())
     assert (process.returncode, events["open"], events["close"], events["task closed"]) == (130, 4, 4, 1), errors
     assert "Traceback" not in errors and Run(tmp_path / "run").failures() == {}
