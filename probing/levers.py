@@ -35,6 +35,8 @@ class Judgement(Record):
     """The dose that the verdict rests on."""
     traces_needed: int | None = None
     """Roughly the fewest, of different instances, that could settle an `inconclusive`."""
+    moves_label: bool = False
+    """Whether a `lever` moved the outcome, and not the target alone."""
 
 
 def judge(doses: Sequence[Dose], outcome: str | None = None, decision: str = DIVERGED) -> Judgement:
@@ -113,10 +115,11 @@ class _Sweep:
         return phrase
 
     def lever(self) -> Judgement | None:
-        for dose, name in self.tests(self.usable):
+        """The outcome comes first: moving it is the stronger finding."""
+        for dose, name in sorted(self.tests(self.usable), key=lambda test: test[1] == "specific"):
             if self.is_lever(dose, name):
                 reason = f"With the output intact, {self.describe(dose, name)}."
-                return Judgement(verdict="lever", reason=reason, alpha=dose.alpha)
+                return Judgement(verdict="lever", reason=reason, alpha=dose.alpha, moves_label=name != "specific")
         return None
 
     def untested(self) -> Judgement | None:
@@ -142,9 +145,11 @@ class _Sweep:
             return _inconclusive(
                 f"At most {RIGID:.0%} of decisions changed, but no dose beyond the residual norm was applied both ways."
             )
+        loosest = max((dose.measures[self.decision].direction for dose in self.doses), key=lambda rate: rate.high or 0)
         reason = (
             f"From alpha {min(beyond):+g} to {max(beyond):+g} residual norms, this direction changes at most "
-            f"{RIGID:.0%} of decisions, and so do random ones on average."
+            f"{RIGID:.0%} of decisions, and so do random ones on average. On {loosest.instances} instances the 95% "
+            f"interval of that share reaches {loosest.high:.0%}."
         )
         return Judgement(verdict="template_locked", reason=reason, alpha=max(beyond))
 

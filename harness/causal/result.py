@@ -37,6 +37,9 @@ class CausalResult(Record):
     label: str | None
     outcome_measured: bool
     """Whether the label itself was compared between arms. If not, the verdict is about the target alone."""
+    moves_label: bool
+    """Whether a `lever` moved the label, and not the target alone."""
+    probe_label: str | None
     probe: Best | None
     """With its random-K baseline. None for a direction that is not a probe's."""
     sweep: ReplaySummary
@@ -49,11 +52,24 @@ class CausalResult(Record):
         return read_record(cls, file, "a causal result")
 
     @property
+    def survived(self) -> bool | None:
+        """Whether the probe's finding held up causally. None if it found nothing, or this sweep did not settle it."""
+        probe, sweep = self.probe, self.sweep
+        if probe is None or probe.verdict != "signal" or self.label != self.probe_label or not self.outcome_measured:
+            return None
+        if probe.layer not in sweep.layers or probe.position != sweep.position or self.verdict == "inconclusive":
+            return None
+        # Moving some tool's name says nothing of the label, either way.
+        return (self.moves_label or None) if self.verdict == "lever" else False
+
+    @property
     def notes(self) -> list[str]:
         """What to know before quoting the verdict."""
         notes = []
         if self.label and not self.outcome_measured:
             notes.append(f"This is about the target: {self.label} itself was not measured under steering.")
+        elif self.label and self.verdict == "lever" and not self.moves_label:
+            notes.append(f"This is about the target: {self.label} was measured too, and is not shown to move.")
         if self.traces_needed:
             notes.append(f"Settling it takes about {self.traces_needed} different instances, or more (--limit).")
         if control := self.positive_control:

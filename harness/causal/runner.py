@@ -29,8 +29,9 @@ def run_causal(
         raise UserError(f"{out} holds something other than a causal result; choose a new or empty folder")
     replay = Replay(path, settings.replay, task)
     probe = replay.steering.probe
-    label = settings.label or (probe.card.label if probe else None)
-    labels = _parent_labels(replay, label, probe.card.settings.threshold if probe else None)
+    probe_label = probe.card.label if probe else None
+    label = settings.label or probe_label
+    labels = _parent_labels(replay, label, probe.card.settings.threshold if probe and label == probe_label else None)
     if settings.label and not labels and settings.label not in THINKING_LABELS:
         raise UserError(f"no replayed trace of {path} has a true or false label {settings.label!r}")
 
@@ -57,6 +58,7 @@ def run_causal(
         settings=recorded(settings),
         label=label,
         outcome_measured=outcome is not None,
+        probe_label=probe_label,
         probe=probe.card.metrics if probe and not str(settings.kind).startswith("random") else None,
         sweep=sweep,
         positive_control=control,
@@ -83,14 +85,19 @@ def _checked_lock(replay: Replay, locked: Judgement, thinking: str | None) -> tu
     """Rigid output shows a lock only if the steering could reach the decision, and tokens can change it."""
     from harness.causal.control import toggle_thinking
 
+    def doubted(doubt: str) -> Judgement:
+        return Judgement(verdict="inconclusive", reason=f"{locked.reason} But {doubt}")
+
+    if replay.source.manifest.settings.get("constrain"):
+        return doubted("the run used --constrain, so the grammar may be what holds them."), None
     if replay.settings.steer != "continuous" and min(replay.steering.layers) == replay.model.engine.block_count - 1:
-        doubt = "But the last block's output reaches one token only. Use --steer continuous, or an earlier layer."
-        return Judgement(verdict="inconclusive", reason=f"{locked.reason} {doubt}"), None
+        return doubted(
+            "the last block's output reaches one token only. Use --steer continuous, or an earlier layer."
+        ), None
     control = toggle_thinking(replay, thinking)
     if control is None:
         note = "The template has no enable_thinking to toggle as a positive control."
         return locked.model_copy(update={"reason": f"{locked.reason} {note}"}), None
     if control.changed.mean < 0.5:
-        doubt = "But changing the template does not move it either, so nothing shows that the template holds it."
-        return Judgement(verdict="inconclusive", reason=f"{locked.reason} {doubt}"), control
+        return doubted("changing the template does not move them either, so nothing shows that it holds them."), control
     return locked, control

@@ -59,6 +59,12 @@ def test_a_null_outcome_takes_enough_traces_and_a_moved_one_is_a_lever():
     assert judge(sweep(0, slope=0, outcome=ALPHAS > 0.1), "label_won").verdict == "lever"
 
 
+def test_a_lever_says_whether_the_outcome_moved():
+    assert judge(sweep(0, slope=10, outcome=ALPHAS > 0.2), "label_won").moves_label
+    target_only = judge(sweep(0, slope=10, outcome=0), "label_won")
+    assert (target_only.verdict, target_only.moves_label) == ("lever", False)
+
+
 def test_intervals_equal_scipys():
     values = np.random.default_rng(0).standard_normal(9)
     found = interval(np.r_[np.repeat(values, 2), np.nan], np.arange(19) // 2, "shift")
@@ -143,7 +149,7 @@ def test_a_reason_names_the_doses_tried_and_the_figure_that_decided():
     assert (found.verdict, found.alpha) == ("amplitude_bound", -1.5)
     assert "up to 0.15 residual norms" in found.reason and "probability by 0.30" in found.reason
     locked = judge(flat_sweep([-1.5, -0.15, 0.15, 4], 0, 0))
-    assert locked.verdict == "template_locked" and "-1.5 to +4" in locked.reason
+    assert locked.verdict == "template_locked" and "-1.5 to +4" in locked.reason and "reaches 24%" in locked.reason
     assert "No dose was at most 0.5" in judge(flat_sweep([-1.5, 1.5], 0, 0)).reason
 
 

@@ -30,6 +30,13 @@ def test_the_outcome_is_compared_at_depth_episode(probed, tmp_path):
     assert {sweep.labels(id).merged["correct"] for id in sweep.ids()} == {False}
 
 
+def test_tokens_that_a_grammar_holds_are_no_template_lock(settings, tmp_path):
+    run_task(Doubling(Doubling.Settings(count=6)), tmp_path / "run", settings(constrain=True, max_turns=1))
+    site = {"kind": "random_dense", "layer": 1, "position": "pre_tool", "device": "cpu"}
+    result = run_causal(tmp_path / "run", tmp_path / "out", CausalSettings(**site, alpha=(0.5, 1.5), max_new_tokens=1))
+    assert result.verdict == "inconclusive" and "--constrain" in result.reason, str(result)
+
+
 def test_the_demo_steers_along_its_probe(probed):
     path, report = probed
     summary = steer_briefly(path, report)
