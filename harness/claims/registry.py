@@ -21,10 +21,6 @@ def register_claim(path: str | Path, ledger: str | Path) -> Registered:
 def record_verdict(path: str | Path, ledger: str | Path) -> Imported:
     """Copy a result of `causal` into the ledger. Recording the same one again changes nothing."""
     result, book = CausalResult.load(path), Ledger(ledger)
-    # Only a probe that found a signal made a correlational claim. Only a firm verdict, from a sweep that measured the
-    # probe's label, tests it: moving some tool's name says nothing of that label.
-    claimed = result.probe is not None and result.probe.verdict == "signal"
-    tested = claimed and result.outcome_measured and result.verdict != "inconclusive"
     name = f"results/causal-{sha256(result.model_dump_json().encode())[:16]}.json"
     with book.locked() as events:
         for event in events:
@@ -34,7 +30,8 @@ def record_verdict(path: str | Path, ledger: str | Path) -> Imported:
             name=result.label or "direction",
             model=result.model,
             verdict=result.verdict,
-            survived=result.verdict == "lever" if tested else None,
+            probe=sha256(result.probe.model_dump_json().encode())[:16] if result.probe else None,
+            survived=result.survived,
             files=store(book, name, result),
         )
         book.append(event)

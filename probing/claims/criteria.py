@@ -55,9 +55,11 @@ def survived(checks: Sequence[Check]) -> bool | None:
     """Whether a probe's finding held up causally. None if none was tested, or the test could not have shown it."""
     tested = [each for each in checks if each.criterion in spec.CORRELATIONAL]
     sound = all(each.passed for each in checks if each.criterion in ("baseline", "applied"))
-    if not tested or not sound or any(math.isnan(each.value + each.bound) for each in tested):
+    if not tested or not sound:
         return None
-    return all(each.passed for each in tested)
+    computed = [each.passed for each in tested if not math.isnan(each.value + each.bound)]
+    # One clear failure settles it, whatever else could not be computed.
+    return None if all(computed) and len(computed) < len(tested) else all(computed)
 
 
 def spearman(first: Sequence[float], second: Sequence[float], seed: int) -> tuple[float, float]:

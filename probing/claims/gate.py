@@ -39,14 +39,16 @@ def admit(ledger: Ledger, claim: Claim, subject: Subject, bank: Collection[str])
     """Record the start of a registered claim's attempt, which spends its bank and seed. Returns its line."""
     with ledger.locked() as events:
         judged = {e.started for e in events if isinstance(e, Finished) and e.outcome in ("passed", "failed")}
-        registered, texts = False, set(bank)
+        registered, texts, base_judged = False, set(bank), False
         for line, event in enumerate(events, 1):
             registered |= isinstance(event, Registered) and event.name == claim.name
             if not isinstance(event, Started):
                 continue
             same_weights = event.subject.weights == subject.weights
+            judged_here = line in judged and same_weights and event.subject.dtype == subject.dtype
+            base_judged |= judged_here and event.name == claim.builds_on
             if event.name == claim.name:
-                if line in judged and same_weights and event.subject.dtype == subject.dtype:
+                if judged_here:
                     raise AlreadyTested(f"claim {claim.name} already has a result on this model in {subject.dtype}")
             elif same_weights or event.subject.model == subject.model:
                 spent = f"spent on this model by {event.name}"
@@ -56,6 +58,9 @@ def admit(ledger: Ledger, claim: Claim, subject: Subject, bank: Collection[str])
                     _refuse(ledger, claim, f"{used} texts of its bank were {spent}{when}; it needs a fresh bank")
                 if claim.level >= 2 and event.seed == claim.seed:
                     _refuse(ledger, claim, f"seed {claim.seed} was {spent}; a replication needs a fresh seed")
+        if claim.builds_on and not base_judged:
+            # It could only fail, and would spend its bank for good.
+            _refuse(ledger, claim, f"{claim.builds_on} has no result on this model in {subject.dtype}; test that first")
         return ledger.append(Started(name=claim.name, subject=subject, seed=claim.seed, bank=tuple(sorted(texts))))
 
 

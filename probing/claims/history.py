@@ -26,8 +26,9 @@ class History(Record):
     attempts: tuple[Attempt, ...]
     untested: tuple[str, ...]
     correlational: int
-    """Attempts that put a probe's finding to a causal test."""
+    """Claims and probes whose finding was put to a causal test, each counted once."""
     survived: int
+    """Those that held in every such test."""
     survival_rate: float | None
 
     def __str__(self) -> str:
@@ -72,7 +73,12 @@ def read_history(folder: str | Path) -> History:
             detail = "a probe's causal checks, not registered"
             attempts[line] = Attempt(outcome=event.verdict, detail=detail, files=tuple(event.files), **known)
     tested = {event.name for event in events if isinstance(event, Started)}
-    verdicts = [attempt.survived for attempt in attempts.values() if attempt.survived is not None]
+    held: dict[tuple[str, str | None], bool] = {}
+    for line, attempt in attempts.items():
+        if attempt.survived is not None:
+            finding = (attempt.name, event.probe if isinstance(event := events[line - 1], Imported) else None)
+            held[finding] = held.get(finding, True) and attempt.survived
+    verdicts = held.values()
     return History(
         attempts=tuple(attempts.values()),
         untested=tuple(name for name in sought if name not in tested),

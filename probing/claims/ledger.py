@@ -78,6 +78,8 @@ class Imported(_Event):
     name: str
     model: str
     verdict: str
+    probe: str | None
+    """A hash of the probe's figures, which is the same in every verdict on it."""
     survived: bool | None
     files: dict[str, str]
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import load_dataset, run_task
+from harness import CausalResult, load_dataset, run_task
 from harness.claims.banks import ClaimFile
 from harness.claims.decisions import decision_pairs
 from harness.model import load_codec
@@ -58,12 +58,17 @@ def test_only_firm_verdicts_on_probes_with_a_signal_count_towards_survival(const
     flags = ("--limit", 2, "--max-new-tokens", 1, "--device", "cpu", "--json")
     result = cli("causal", run, "--probe", tmp_path / "p", "--out", tmp_path / "causal", *flags)
     assert cli("claim", "record", tmp_path / "causal", *ledger, "--json")["survived"] is None
-    for verdict, probe in [("lever", "signal"), ("nonspecific", "signal"), ("lever", "no_signal"), ("lever", "signal")]:
-        changed = result | {"outcome_measured": True, "verdict": verdict, "probe": result["probe"] | {"verdict": probe}}
+
+    def record(probe=(), **changes):
+        moved = {"outcome_measured": True, "verdict": "lever", "moves_label": True}
+        changed = result | moved | changes | {"probe": result["probe"] | {"verdict": "signal"} | dict(probe)}
         (tmp_path / "causal.json").write_text(json.dumps(changed))
-        cli("claim", "record", tmp_path / "causal.json", *ledger)
+        return cli("claim", "record", tmp_path / "causal.json", *ledger, "--json")["survived"]
+
+    assert record({"verdict": "no_signal"}) is record({"layer": 1}) is record(label="other") is None
+    assert record(outcome_measured=False) is record(moves_label=False) is None
+    assert "label was measured too, and is not shown to move" in str(CausalResult.load(tmp_path / "causal.json").notes)
+    assert record() is record() is record(alpha=0.5) is True
+    assert record({"k": 10}, verdict="nonspecific") is False and record({"k": 10}) is True
     history = cli("claim", "ledger", *ledger, "--json")
-    assert [attempt["outcome"] for attempt in history["attempts"]] == ["inconclusive", "lever", "nonspecific", "lever"]
-    assert (history["survived"], history["correlational"]) == (1, 2)
-    (tmp_path / "causal.json").write_text(json.dumps(changed | {"outcome_measured": False}))
-    assert cli("claim", "record", tmp_path / "causal.json", *ledger, "--json")["survived"] is None
+    assert (len(history["attempts"]), history["survived"], history["correlational"]) == (10, 1, 2)

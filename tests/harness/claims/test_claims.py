@@ -94,13 +94,17 @@ def test_level_3_is_granted_only_on_top_of_level_2(folder, cli):
     dose = {"experiment": {"dose": {"layers": [1], "sources": ["A", "B"]}}, "criteria": DOSE}
     second = PLANTED | dose | {"bank": {"file": "bank2.jsonl"}, "seed": 2, "level": 3, "builds_on": "band"}
     band, handle = write_claim(folder, **PLANTED), write_claim(folder, **second, name="handle")
-    for ledger in ("alone", "both"):
-        for claim in (band, handle):
-            cli("claim", "register", claim, "--ledger", ledger)
-    alone = cli("claim", "test", handle, "--ledger", "alone", "--json", code=1)
-    assert "level" in {check["criterion"] for check in alone["checks"] if not check["passed"]}
-    cli("claim", "test", band, "--ledger", "both")
-    assert cli("claim", "test", handle, "--ledger", "both", "--json")["level"] == 3
+    for claim in (band, handle):
+        cli("claim", "register", claim)
+    assert "band has no result on this model" in cli("claim", "test", handle, code=2)
+    cli("claim", "test", band)
+    assert cli("claim", "test", handle, "--json")["level"] == 3
+
+    write_claim(folder, **PLANTED, criteria=[BAND | {"at_least": 9}])
+    for claim in (band, handle):
+        cli("claim", "register", claim, "--ledger", "lost")
+        checks = cli("claim", "test", claim, "--ledger", "lost", "--json", code=1)["checks"]
+    assert {check["criterion"] for check in checks if not check["passed"]} == {"level"}
 
 
 def test_unregistered_and_edited_claims_are_refused_before_a_model_loads(folder, cli, no_model):

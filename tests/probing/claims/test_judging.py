@@ -86,6 +86,7 @@ def failures(found, **changes):
         (1.9, 2.0, {"top_layers_matter"}, False),
         (3.0, 0.9, {"top_layers_specific"}, False),
         (3.0, None, {"top_layers_specific"}, None),
+        (0.1, None, {"top_layers_matter", "top_layers_specific"}, False),
         (math.inf, 2.0, {"top_layers_matter", "top_layers_specific"}, None),
     ],
 )

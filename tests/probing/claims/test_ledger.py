@@ -63,6 +63,15 @@ def test_a_claim_has_one_result_for_each_model_and_precision(ledger):
     assert [attempt.level for attempt in read_history(ledger.folder).attempts] == [None, None, 2, 2]
 
 
+def test_a_claim_tested_again_counts_once_and_must_hold_each_time(ledger):
+    for name, results in {"steady": (True, None, True), "lucky": (False, False, True)}.items():
+        claim = registered(ledger, name=name, level=0)
+        for weights, survived in zip("uvw", results, strict=True):
+            finish(ledger, claim, [name], MODEL.model_copy(update={"weights": weights}), survived=survived)
+    history = read_history(ledger.folder)
+    assert (history.survived, history.correlational, history.survival_rate) == (1, 2, 0.5)
+
+
 def test_level_3_needs_another_kind_of_intervention_to_have_earned_level_2(ledger):
     def lack(layers=(1,), subject=MODEL, **changes):
         dose = {"experiment": {"dose": {"layers": [1], "sources": ["A", "B"]}}, "criteria": DOSE}
