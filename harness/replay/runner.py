@@ -75,6 +75,8 @@ class Replay:
         by_attempt = sorted(self.source.ids(), key=lambda id: int(id.rpartition("-")[2]))
         parents = 0
         for stored in map(self.source.trace, by_attempt):
+            if stored.id == self.settings.patch:
+                continue  # its own vector would change nothing, and dilute the mean
             if not (fork := self.steering.fork_of(stored)):
                 self.skipped += 1
                 continue

@@ -13,6 +13,7 @@ from harness.store import Run
 from probing.doses import Comparison, Dose, doses
 
 MISMATCHES_SHOWN = 3
+_WHOLE_EDITS = ("erase", "patch")
 
 
 class ReplaySummary(Record):
@@ -20,6 +21,7 @@ class ReplaySummary(Record):
     layers: tuple[int, ...]
     position: str
     unit: str
+    """What alpha counts; or `erase` or `patch`, which have only alpha 1."""
     steer: str
     depth: str
     scripted: bool
@@ -42,9 +44,10 @@ class ReplaySummary(Record):
     errors: dict[str, str]
 
     def __str__(self) -> str:
+        edit = f"alpha 1 is --{self.unit}" if self.unit in _WHOLE_EDITS else f"alpha: {self.unit}"
         lines = [
             f"{self.run}: {self.traces} of {self.planned} arms of {self.parents} traces, to depth {self.depth}",
-            f"Steered ({self.steer}) at layer {', '.join(map(str, self.layers))} {self.position}; alpha: {self.unit}.",
+            f"Steered ({self.steer}) at layer {', '.join(map(str, self.layers))} {self.position}; {edit}.",
         ]
         if self.scripted and self.depth != "logprobs":
             lines.append("The replies are scripted, so steering cannot change them. --take-over lets the model write.")
@@ -105,7 +108,8 @@ def summarize_replay(path: str | Path, parent_labels: Mapping[str, bool] | None 
     return ReplaySummary(
         run=str(path),
         layers=settings["layer"],
-        **{name: settings[name] for name in ("position", "unit", "steer", "depth", "skipped")},
+        unit=next((edit for edit in _WHOLE_EDITS if settings[edit]), settings["unit"]),
+        **{name: settings[name] for name in ("position", "steer", "depth", "skipped")},
         scripted=run.manifest.settings.get("agent", "model") != "model" and not settings["take_over"],
         parents=len(unsteered),
         planned=len(run.manifest.plan),

@@ -139,12 +139,19 @@ def test_units_erasure_and_patching(finished_run, steering, tmp_path):
         "patch": ({"alpha": (), "patch": donor.id, "direction": None}, first_call(donor)),
     }
     for name, (changes, expected) in cases.items():
-        replay_run(finished_run, tmp_path / name, steering(depth="logprobs", layer=(1, 3), **changes))
+        summary = replay_run(finished_run, tmp_path / name, steering(depth="logprobs", layer=(1, 3), **changes))
+        assert summary.unit == name
         _, arm, control = Run(tmp_path / name).traces()
         assert np.allclose(Run(tmp_path / name).activations(arm.id).layers[1][0], expected, atol=1e-4)
         assert audit_run(tmp_path / name).sound
         if name != "erase":
             assert control.replay.edits[0].effect.change == pytest.approx(np.linalg.norm(expected - h), rel=1e-3)
+
+
+def test_the_donor_of_a_patch_is_not_patched(finished_run, steering):
+    donor, *others = Run(finished_run).ids()
+    replay = Replay(finished_run, steering(alpha=(), patch=donor, direction=None, limit=None))
+    assert {planned.parent_id for planned in replay.plan.values()} == set(others)
 
 
 def test_the_prefix_is_computed_once(finished_run, steering, tmp_path):
