@@ -42,6 +42,9 @@ class Experiments:
         self._mapped = skip is not None or "map_correlation" in claim.kinds
         self._layers = sorted({*self._erased, *self._dosed, *(range(count) if self._mapped else ())})
         model.scanner.check([], self._layers + [claim.layer(last, count) for _, last in claim.bands])
+        # Three layers fall in the same order one time in six, so a rank correlation over them shows nothing.
+        if claim.kinds & {"map_correlation", "profile_replicates"} and len(self._erased) < 4:
+            raise UserError(f"a correlation over layers needs at least 4, and the scan has {len(self._erased)}")
         if skip and (2 * skip.count > count or math.comb(count, skip.count) < skip.random):
             raise UserError(
                 f"{count} layers are too few for a top, a bottom and {skip.random} random sets of {skip.count}"

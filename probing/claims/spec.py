@@ -93,7 +93,9 @@ class EraseExperiment(DirectionExperiment):
     """Whether the projection is set to its mean, and not to zero."""
 
     @model_validator(mode="after")
-    def _leace_is_centred(self) -> Self:
+    def _methods_fit(self) -> Self:
+        if len(set(self.methods)) < len(self.methods):
+            raise ValueError("a method is given twice")
         if "leace" in self.methods and not self.centred:
             raise ValueError("LEACE is always centred")
         return self

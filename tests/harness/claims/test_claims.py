@@ -124,6 +124,13 @@ def test_unregistered_and_edited_claims_are_refused_before_a_model_loads(folder,
     assert "has 0 pairs" in cli("claim", "register", leaky, code=2)
 
 
+def test_a_correlation_over_too_few_layers_spends_nothing(folder, cli):
+    mapped = {"experiment": {"erase": {"band": [0, 2]}}, "criteria": [{"kind": "map_correlation", "at_least": 0.4}]}
+    cli("claim", "register", claim := write_claim(folder, **PLANTED, **mapped, level=1))
+    assert "needs at least 4" in cli("claim", "test", claim, code=2)
+    assert cli("claim", "ledger", "--json")["untested"] == ["band"]
+
+
 def test_an_interrupted_attempt_stays_in_the_ledger(folder, cli, monkeypatch):
     cli("claim", "register", claim := write_claim(folder, **PLANTED))
 

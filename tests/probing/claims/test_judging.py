@@ -148,6 +148,7 @@ def test_a_band_must_hold_in_every_source_and_no_bar_lets_noise_pass():
         ({"criteria": [BAND | {"at_least": 0}]}, "greater than 0"),
         ({"criteria": []}, "at least 1"),
         ({"experiment": {"erase": {"centered": True}}}, "unknown key centered .* centred"),
+        ({"experiment": {"erase": {"methods": ["leace", "leace"]}}}, "method is given twice"),
         ({"level": 3}, "builds_on"),
         ({"name": "../x"}, "should match"),
     ],
