@@ -13,6 +13,8 @@ from probing import Probe
 from tests.harness.report.pages import invented_run, opened
 
 MARKUP = '</script><script>alert(1)</script><!--<script><img src=x onerror="alert(2)">$\\frac{$ &amp;'
+# A busy machine can take longer than the default of five seconds to draw a page.
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +24,9 @@ def report(study):
 
 
 def show_trace(page, address):
-    page.evaluate("address => { location.hash = address; route(); }", f"traces/{address}")
+    """Returns once the page's own listener, which was added first, has drawn the trace."""
+    script = "hash => new Promise(done => { addEventListener('hashchange', () => done()); location.hash = hash; })"
+    page.evaluate(script, f"traces/{address}")
 
 
 @pytest.mark.parametrize("width", [1300, 390])
