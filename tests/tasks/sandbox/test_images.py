@@ -6,6 +6,7 @@ import json
 import os
 import tarfile
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
@@ -19,6 +20,7 @@ from tests.docker_support import IMAGE, PATIENCE, client, eventually, needs_dock
 
 pytestmark = [needs_docker, pytest.mark.skipif("DOCKER_HOST" in os.environ, reason="the daemon must be local")]
 MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
+LARGE = 1 << 20
 
 
 class Registry(BaseHTTPRequestHandler):
@@ -34,8 +36,20 @@ class Registry(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.send_header("Docker-Content-Digest", digest(body))
         self.end_headers()
-        if self.command == "GET":
+        if self.command == "GET" and len(body) > LARGE:
+            self.trickle(body)
+        elif self.command == "GET":
             self.wfile.write(body)
+
+    def trickle(self, body):
+        """Too slowly to end within a test's patience."""
+        self.server.trickling.set()
+        try:
+            for start in range(0, len(body), 4096):
+                self.wfile.write(body[start : start + 4096])
+                time.sleep(0.05)
+        except OSError:
+            self.server.hung_up.set()
 
     do_HEAD = do_GET
 
@@ -52,10 +66,12 @@ def digest(data):
     return f"sha256:{sha256(data).hexdigest()}"
 
 
-def publish(server):
+def publish(server, size=0):
     tag, layer = uuid.uuid4().hex, io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w") as tar:
-        tar.addfile(tarfile.TarInfo(tag))
+        entry = tarfile.TarInfo(tag)
+        entry.size = size
+        tar.addfile(entry, io.BytesIO(os.urandom(size)))
 
     def blob(kind, data):
         server.content[digest(data)] = data
@@ -75,6 +91,7 @@ def publish(server):
 def registry():
     server = ThreadingHTTPServer(("127.0.0.1", 0), Registry)
     server.content, server.failures, server.name = {"": b"{}"}, 0, f"127.0.0.1:{server.server_port}/test"
+    server.trickling, server.hung_up = threading.Event(), threading.Event()
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()
@@ -156,21 +173,15 @@ def test_a_pull_that_outlasts_the_close_removes_its_own_image(registry, monkeypa
     assert not local(registry)
 
 
-def test_a_download_is_given_up_at_the_close(registry, monkeypatch):
-    name, api, began = publish(registry), client().api, threading.Event()
-
-    def pull(*_, **__):
-        while True:
-            began.set()
-            yield {"status": "Downloading", "id": "layer", "progressDetail": {"current": 1, "total": 2}}
-
-    monkeypatch.setattr(api, "pull", pull)
-    images = Images(api, remove=True)
+def test_the_daemon_gives_up_a_download_at_the_close(registry):
+    name, images = publish(registry, size=16 << 20), Images(client().api, remove=True)
     with ThreadPoolExecutor() as pool:
         acquiring = pool.submit(images.acquire, name)
-        assert began.wait(PATIENCE)
+        assert registry.trickling.wait(PATIENCE)
         images.close()
-        assert "closing" in str(acquiring.exception(PATIENCE))
+        assert registry.hung_up.wait(PATIENCE)
+        assert "closing" in str(acquiring.exception())
+    assert not local(registry)
 
 
 def test_nothing_is_pulled_after_the_close(registry, capsys):
