@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -32,6 +32,7 @@ INCIDENTAL = re.compile(
     r"|\bat 0x[0-9a-f]{6,16}\b|/tmp/tmp[\w.]{6,11}"  # addresses of objects, temporary names
 )
 """What differs between two runs of a command in the same state."""
+OPENING_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -144,14 +145,17 @@ def _essence(result: ToolResult) -> ToolResult:
 
 @asynccontextmanager
 async def opened(task: Task, instance: Instance) -> AsyncIterator[Environment]:
-    """An instance's environment. One that is still opening when the run is interrupted is awaited and closed."""
+    """An instance's environment. One that is still opening when the run is interrupted is awaited and closed.
+
+    If that takes long, as the pull of an image does, it is left to the task's own `close`.
+    """
     opening = call(task.blocking, task.open, instance)
     try:
         yield await asyncio.shield(opening)
     finally:
-        with suppress(Exception):
-            await opening
-        if not opening.exception():
+        if not opening.done():
+            await asyncio.wait([opening], timeout=OPENING_SECONDS)
+        if not opening.cancel() and not opening.exception():
             await asyncio.shield(call(task.blocking, _close, opening.result(), instance))
 
 

@@ -28,18 +28,21 @@ def test_quick_failures_do_not_stop_a_run_whose_slow_items_succeed():
     assert most == 4
 
 
-def test_an_environment_still_opening_at_an_interrupt_is_closed():
+@pytest.mark.parametrize("opens_soon", [True, False])
+def test_an_environment_still_opening_at_an_interrupt_is_closed_or_not_waited_for(monkeypatch, opens_soon):
+    monkeypatch.setattr("harness.rollout.OPENING_SECONDS", 120 * opens_soon)
     cancelled = threading.Event()
 
     class Slow(Doubling):
         def open(self, instance):
-            cancelled.wait()
+            cancelled.wait(120)
             return super().open(instance)
 
     def interrupt():
         signal.raise_signal(signal.SIGINT)
         # Callbacks run in order, so this one follows the cancellation that the signal's handler asked for.
-        asyncio.get_running_loop().call_soon(cancelled.set)
+        if opens_soon:
+            asyncio.get_running_loop().call_soon(cancelled.set)
 
     async def use(task):
         asyncio.get_running_loop().call_soon(interrupt)
@@ -49,4 +52,5 @@ def test_an_environment_still_opening_at_an_interrupt_is_closed():
     task = Slow()
     with pytest.raises(KeyboardInterrupt):
         run_to_completion(use(task), threads=2)
-    assert task.events == ["open", "close"]
+    assert task.events == ["open", "close"] * opens_soon
+    cancelled.set()
