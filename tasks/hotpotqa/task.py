@@ -100,11 +100,13 @@ class HotpotQA(Task[Question]):
 
     @cached_property
     def _questions(self) -> list[Question]:
-        settings = self.settings
+        settings, default = self.settings, HotpotSettings()
+        if settings.data != SYNTHETIC and (settings.data is None or Path(settings.data).is_dir()):
+            return hub_questions(settings.data or HUB_DATASET, settings.config, settings.split)
+        if (settings.config, settings.split) != (default.config, default.split):
+            raise UserError(f"config and split choose a part of the hub's dataset, and {settings.data} has no parts")
         if settings.data == SYNTHETIC:
             return synthetic_questions(settings.synthetic_count, settings.synthetic_seed)
-        if settings.data is None or Path(settings.data).is_dir():
-            return hub_questions(settings.data or HUB_DATASET, settings.config, settings.split)
         return read_rows(settings.data, Question)
 
     @cached_property

@@ -161,3 +161,8 @@ def test_a_score_says_what_it_could_not_count(tmp_path, caplog):
 def test_an_empty_data_setting_does_not_mean_the_hub():
     with pytest.raises(ValueError, match="at least 1 character"):
         task_with(data="")
+
+
+def test_a_split_is_refused_for_data_that_has_none():
+    with pytest.raises(UserError, match="synthetic has no parts"):
+        HotpotQA(HotpotQA.Settings(data="synthetic", split="train")).instances()
