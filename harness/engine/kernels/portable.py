@@ -1,15 +1,13 @@
 """Kernels made of torch's own operations, tuned for a CPU."""
 
 from collections import defaultdict
-from functools import partial
 from typing import Any
 
-import psutil
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from harness.engine.batch import Batch
-from harness.engine.kernels import Function
+from harness.engine.kernels import Function, onednn
 from harness.engine.kernels.portable_attention import AttentionPlan
 
 CHUNK = 32
@@ -48,23 +46,7 @@ class PortableKernels:
         return function
 
     def tune(self, model: Any) -> None:
-        # oneDNN lays a weight out anew on every call unless it is given a packed copy, which doubles its memory.
-        size = sum(weight.nbytes for weight in model.parameters())
-        if model.device.type == "cpu" and _packs(model.dtype) and size < psutil.virtual_memory().available / 3:
-            for module in model.modules():
-                if type(module) is nn.Linear:
-                    packed = torch.ops.mkldnn._reorder_linear_weight(module.weight.detach(), 16)
-                    module.forward = partial(_packed_linear, packed, module.bias)  # type: ignore[method-assign]
-
-
-def _packs(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available() or not torch.cpu._is_avx2_supported():
-        return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-
-
-def _packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+        onednn.pack_weights(model)
 
 
 def delta_chunk(state_NHKV: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Tensor:

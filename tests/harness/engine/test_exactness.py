@@ -70,6 +70,24 @@ def test_ragged_batches_across_turns_and_forks(family, device):
         assert [each.tokens for each in alone] == [each.tokens for each in branches]
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_many_sequences_on_long_common_prefixes(family, device):
+    model = tiny_model(family).to(device)
+    engine = make_engine(model, max_sequences=40, memory_gb=0.2)
+    stems = [SHARED + random_tokens(2100, 0)] * 18 + [SHARED + random_tokens(1800, 1)] * 18 + [SHARED, [1]]
+    prompts = [stem + random_tokens(2 + 3 * seed, seed) for seed, stem in enumerate(stems)]
+
+    async def one(seed, prompt):
+        sequence = engine.sequence()
+        sequence.append(prompt)
+        await sequence.sample(Sampling(30, seed=seed, watch=lambda index, token: True))
+        await sequence.capture(range(len(prompt) - 1, len(prompt) + 29))
+        return sequence
+
+    for sequence in together(*(one(seed, prompt) for seed, prompt in enumerate(prompts)))[::-3]:
+        assert_exact(model, sequence)
+
+
 @pytest.mark.parametrize("swap_gb", [0, 1])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_eviction_changes_nothing(family, swap_gb, device):

@@ -1,0 +1,29 @@
+"""Linear maps on a CPU, straight through oneDNN."""
+
+from functools import cache, partial
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+
+@cache
+def runs(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available() or not torch.cpu._is_avx2_supported():
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+def pack_weights(model: Any) -> None:
+    """oneDNN lays a weight out anew on every call unless it is given a packed copy, which doubles its memory."""
+    size = sum(weight.nbytes for weight in model.parameters())
+    if model.device.type == "cpu" and runs(model.dtype) and size < psutil.virtual_memory().available / 3:
+        for module in model.modules():
+            if type(module) is nn.Linear:
+                packed = torch.ops.mkldnn._reorder_linear_weight(module.weight.detach(), 16)
+                module.forward = partial(linear, packed, module.bias)  # type: ignore[method-assign]
