@@ -19,6 +19,7 @@ from harness.engine.token_pairs import Condition, TokenPair
 from harness.engine.tree import ATTENTION, Tokens, Tree, TreeDeltaNet
 
 Block = Callable[[Tensor], Tensor]
+CACHED_LOGITS = 1 << 18
 
 
 class TreeScan:
@@ -169,12 +170,12 @@ class _Readout:
         pairs, signs, nodes = self._normalisers
         if len(nodes):
             parts = output_CTD[:, nodes].flatten(0, 1).split(logit_rows)
-            totals = torch.cat([_log_normaliser(head(part).float()) for part in parts]).view(len(output_CTD), -1)
+            totals = torch.cat([_log_normaliser(head(part)) for part in parts]).view(len(output_CTD), -1)
             margins_CP.index_add_(1, pairs, (signs * totals).double())
         return margins_CP
 
 
 def _log_normaliser(logits_RV: Tensor) -> Tensor:
-    """`logsumexp` in place, which spares two copies of the largest tensor of a pass."""
-    largest_R1 = logits_RV.amax(-1, keepdim=True)
-    return logits_RV.sub_(largest_R1).exp_().sum(-1).log() + largest_R1[:, 0]
+    """`logsumexp` in float32 from one fused kernel; on a CPU a few rows at a time, so that they stay in its cache."""
+    parts = logits_RV.split(max(CACHED_LOGITS // logits_RV.shape[1], 2)) if logits_RV.is_cpu else [logits_RV]
+    return torch.cat([part[:, 0] - part.log_softmax(-1, dtype=torch.float32)[:, 0] for part in parts])

@@ -19,6 +19,8 @@ Tokens = tuple[int, ...]
 ATTENTION = "rollprobe_tree"
 STATE_VALUES = 1 << 24
 """Values of recurrent state held at once."""
+SHORT_PATH = 64
+"""Up to this many tokens in bfloat16 on a CPU, plain products take half the time of torch's fused attention."""
 
 
 class Tree:
@@ -65,12 +67,18 @@ def _attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     query, key, value = (batch.spread(x.transpose(1, 2)).transpose(1, 2) for x in (query_CHTD, key_CHTD, value_CHTD))
-    length, mask_LL = query.shape[2], None
-    if sliding_window and sliding_window < length:
-        mask_LL = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - sliding_window)
-    output = scaled_dot_product_attention(
-        query, key, value, mask_LL, is_causal=mask_LL is None, scale=scaling, enable_gqa=True
-    )
+    length = query.shape[2]
+    window = min(sliding_window or length, length)
+    seen_LL = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+    if query.is_cpu and query.dtype == torch.bfloat16 and length <= SHORT_PATH:
+        scores = (query * scaling).reshape(*key.shape[:2], -1, key.shape[3]) @ key.mT
+        scores.view(-1, length, length).masked_fill_(~seen_LL, -torch.inf)
+        output = (scores.softmax(-1) @ value).view(query.shape)
+    else:
+        mask_LL = seen_LL if window < length else None
+        output = scaled_dot_product_attention(
+            query, key, value, mask_LL, is_causal=mask_LL is None, scale=scaling, enable_gqa=True
+        )
     return batch.collect(output.transpose(1, 2)), None
 
 

@@ -98,6 +98,13 @@ def test_bfloat16_stays_close_and_reports_a_change_that_rounding_removed(family,
     assert scan.applied_C[1] < 0.5 < 0.95 < scan.applied_C[2]
 
 
+def test_bfloat16_keeps_to_a_sliding_window():
+    model, text = tiny_model("mistral"), tuple(random_tokens(60, 0))
+    expected = plain_pass(model, text)[0][:, 3]
+    found = Scanner(model.bfloat16()).residuals([TokenPair(text, text[:9])], [3])
+    assert relative_error(torch.from_numpy(found.values_LRD[0, found.rows[0][0]]), expected) < 0.1
+
+
 @pytest.mark.parametrize(
     ("pair", "condition", "message"),
     [
