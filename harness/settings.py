@@ -99,7 +99,7 @@ class AssessSettings(Thresholds, WeightSettings):
     thinking: bool | None = Field(
         None, description="The template's enable_thinking. Default: as each probe's run had it."
     )
-    examples: int | None = Field(
+    example_replies: int | None = Field(
         None, ge=0, description="Leading replies that are worked examples. Default: those that the probe's run had."
     )
 

@@ -21,7 +21,7 @@ class Layouts:
     """`codec` renders with `settings.thinking`."""
 
     def __init__(self, gate: Gate, codec: ChatCodec, settings: AssessSettings) -> None:
-        self._examples = settings.examples
+        self._examples = settings.example_replies
         self._origins = {name: probe.card.origin for name, probe in gate.probes.items()}
         transcriber = cache(lambda on: Transcriber(codec if on == settings.thinking else codec_with(codec, on)))
         self._transcribers: dict[str, Transcriber] = {}
@@ -51,7 +51,7 @@ class Layouts:
         replies, known = reply_hashes(messages), origin.examples or ()
         if replies and origin.examples is None:
             raise UserError(
-                f"the probe {name} does not record how many replies are worked examples; give --examples, such as 0"
+                f"the probe {name} does not record how many replies are worked examples; give --example-replies"
             )
         return transcriber.trace(messages, tools, len(known) if replies[: len(known)] == known else 0)
 
