@@ -18,6 +18,7 @@ from scripts.benchmarks.machine import hardware, seconds
 from scripts.benchmarks.results import show
 from tasks.hotpotqa import HotpotQA
 from tasks.pairs import GENERATORS
+from tests.claim_files import write_claim
 from tests.tiny import save_tiny_model
 
 RUN = "run hotpotqa --model ../model --data synthetic --limit {size} --layers 1,2 --max-turns 2 --max-new-tokens 16"
@@ -46,6 +47,11 @@ COMMANDS = {
     "causal": "causal prompts --probe probe --limit {fiftieth} --out causal",
     "guard": "guard probe --out guard",
     "pairs": "pairs pairs.jsonl --model ../model",
+    "claim register": "claim register band.toml",
+    "claim test": "claim test band.toml",
+    "claim ledger": "claim ledger",
+    "memory-study": "memory-study --model ../model --data synthetic --pool-size 8 --test-size {tenth} --no-thinking "
+    "--constrain --max-new-tokens 64 --no-examples --out study",
     "report": "report run probe replayed --out report.html",
 }
 
@@ -73,15 +79,24 @@ def _time_all(size: int, execute: Callable[[list[str]], None]) -> dict[str, floa
     }
     for name, rows in files.items():
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, islice(rows, size))))
+    bank = {"generator": "agreement", "seed": 1, "size": size}
+    write_claim(Path(), model="../model", bank=bank, estimation=bank | {"seed": 100, "size": 2 * size})
     sizes = {"size": size, "tenth": size // 10, "fiftieth": max(size // 50, 2)}
     lines = {name: line.format(**sizes).split() for name, line in COMMANDS.items()}
     return {name: round(seconds(partial(execute, words)), 2) for name, words in lines.items()}
 
 
 def _spawn(words: list[str]) -> None:
-    subprocess.run([Path(sys.executable).with_name("rollprobe"), *words], check=True, capture_output=True)
+    done = subprocess.run([Path(sys.executable).with_name("rollprobe"), *words], capture_output=True, text=True)
+    _check(words, done.returncode, done.stdout + done.stderr)
 
 
 def _call(words: list[str]) -> None:
-    if (result := CliRunner().invoke(app, words)).exit_code:
-        raise RuntimeError(f"{' '.join(words)}: {result.output}") from result.exception
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    _check(words, result.exit_code, result.output)
+
+
+def _check(words: list[str], code: int, output: str) -> None:
+    # On a random model the claim is tested to the end, and fails.
+    if code and "No card is written" not in output:
+        raise RuntimeError(f"{' '.join(words)}: {output}")
