@@ -16,7 +16,7 @@ from agents.trace import Call, StopReason, ToolResult
 from harness.checkpoints import Save, SavedTurn, TurnRecord
 from harness.concurrency import call
 from harness.settings import RunSettings
-from harness.store import Activations, GuardScore, StoredTrace, trace_id
+from harness.store import Activations, GuardScore, StoredTrace, register_bfloat16, trace_id
 from tasks.base import Environment, Instance, Task
 
 if TYPE_CHECKING:
@@ -171,6 +171,7 @@ def collected(captured: Mapping[int, "Tensor"], layers: Sequence[int], width: in
     """A sequence's captured residuals, by layer, in the dtype they were computed in."""
     indices = sorted(captured)
     dtype = str(captured[indices[0]].dtype).removeprefix("torch.") if indices else "float32"
+    register_bfloat16()
     vectors = np.empty((len(layers), len(indices), width), dtype)
     for row, index in enumerate(indices):
         vectors[:, row] = captured[index].float().numpy()

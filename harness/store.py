@@ -10,7 +10,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import ml_dtypes  # noqa: F401  (gives numpy bfloat16, so that reading a run needs no torch)
 import numpy as np
 import safetensors.numpy
 from filelock import FileLock, Timeout
@@ -77,6 +76,11 @@ class Activations:
     layers: Mapping[int, np.ndarray]
     steering: np.ndarray | None = None
     """Of a steered arm: `[rows, 2, width]`, the vector and the centre of each of its edits."""
+
+
+def register_bfloat16() -> None:
+    """Give numpy that type, so that reading a run needs no torch. It is slow, so commands ask only if they need it."""
+    import ml_dtypes  # noqa: F401
 
 
 class StoredLabels(Record):
@@ -185,6 +189,7 @@ class Run:
     def activations(self, trace_id: str, layers: tuple[int, ...] | None = None) -> Activations:
         """Read the given layers of a trace, by default all."""
         path = self.file("activations", trace_id)
+        register_bfloat16()
         try:
             with safe_open(path, "numpy") as file:
                 vectors = {layer: file.get_tensor(f"layer_{layer}") for layer in layers or self.manifest.layers}

@@ -1,5 +1,8 @@
 """The `rollprobe` command. Each subcommand imports its heavy parts only when it runs."""
 
+import atexit
+import gc
+
 import typer
 
 from harness.cli import claims, cluster, guard, imports, replay, report
@@ -22,4 +25,8 @@ for module in (replay, guard, claims, report, imports, cluster):
 
 
 def main() -> None:
+    # torch and transformers make many lasting objects. Searching them for cycles, again and again while they
+    # load and once more at exit, would take two fifths of a short command's time.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     app()

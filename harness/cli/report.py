@@ -37,12 +37,15 @@ def show(
     as_json: JsonFlag = False,
 ) -> None:
     """Print a run's summary, or one of its traces. The run may still be going."""
-    from harness.replay.summary import summarize_replay
     from harness.report.terminal import find_trace
     from harness.store import Run
     from harness.summary import summarize
 
     if trace is not None:
         print_result(find_trace(Run(run), trace), as_json)
+    elif Run(run).manifest.replay:
+        from harness.replay.summary import summarize_replay
+
+        print_result(summarize_replay(run), as_json)
     else:
-        print_result(summarize_replay(run) if Run(run).manifest.replay else summarize(run), as_json)
+        print_result(summarize(run), as_json)

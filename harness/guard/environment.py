@@ -37,7 +37,7 @@ def check_environment(gate: Gate, model: "LoadedModel", command: str) -> dict[st
                 f"the probe {name} is for a model with another tokenizer or chat template, so its canaries and its "
                 "run's tokens mean nothing here. Roll out this model, and train a new probe on that run."
             )
-        # The hash holds across dtypes, except that float16 loses the smallest weights.
+        # The hash holds across dtypes, except for a float32 checkpoint rounded to float16.
         comparable = [was.get("dtype"), environment["dtype"]].count("float16") != 1
         if comparable and was.get("weights", environment["weights"]) != environment["weights"]:
             problems.append("it was trained on other weights")

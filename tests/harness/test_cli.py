@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import RunSettings, run_demo
+from probing import ActivationDataset
 from tests.tiny import SHARED_DATA
 
 TASK = "tests.harness.doubling:Doubling"
@@ -77,3 +78,14 @@ def test_the_demo_ends_gracefully_with_one_class(tmp_path, model_folder):
     demo = run_demo(tmp_path, RunSettings(model=model_folder, data="synthetic", limit=2, agent="noop"))
     assert demo.audit.sound and demo.probe is None
     assert "synthetic" in str(demo) and "No probe of answer_correct" in str(demo)
+
+
+def test_new_processes_write_and_read_a_bfloat16_run(model_folder, tmp_path):
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "Hello", "label": 1}')
+    for command in (
+        f"capture prompts.jsonl --model {model_folder} --dtype bfloat16 --device cpu --out run",
+        "export run --format parquet --out exported",
+    ):
+        subprocess.run([Path(sys.executable).with_name("rollprobe"), *command.split()], cwd=tmp_path, check=True)
+    exported = ActivationDataset.read_parquet(tmp_path / "exported" / "activations.parquet")
+    assert exported.environment["dtype"] == "bfloat16" and exported.read(exported.rows_at(exported.sites[0])).any()
