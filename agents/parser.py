@@ -4,10 +4,8 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
-
-from jsonschema import Draft202012Validator, validators
-from jsonschema.exceptions import best_match
 
 from agents.syntax import JSON, BadCall, ReplyError, WrittenCall, outline_reply
 from agents.tools import Schema, bare_schema
@@ -17,11 +15,6 @@ MAX_DETAIL_CHARS = 400
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WORDS = {"true": True, "false": False, "null": None, "none": None, "": None}
-# JSON Schema counts 3.0 as an integer, which a tool that indexes with it would not.
-_Validator = validators.extend(
-    Draft202012Validator,
-    type_checker=Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, value: type(value) is int),
-)
 
 
 @dataclass(frozen=True)
@@ -80,7 +73,18 @@ def _bad(detail: str) -> BadCall:
     return BadCall(ReplyError.BAD_ARGUMENT, detail)
 
 
+@cache
+def _validator() -> Any:
+    """JSON Schema counts 3.0 as an integer, which a tool that indexes with it would not."""
+    from jsonschema import Draft202012Validator, validators
+
+    types = Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, value: type(value) is int)
+    return validators.extend(Draft202012Validator, type_checker=types)
+
+
 def _arguments(call: WrittenCall, schemas: Mapping[str, Schema]) -> dict[str, Any]:
+    from jsonschema.exceptions import best_match
+
     if call.name not in schemas:
         raise BadCall(ReplyError.UNKNOWN_TOOL, f"There is no tool {call.name!r}. The tools are: {', '.join(schemas)}.")
     schema = schemas[call.name]
@@ -88,7 +92,7 @@ def _arguments(call: WrittenCall, schemas: Mapping[str, Schema]) -> dict[str, An
     if not isinstance(given, dict):
         raise _bad(f"The arguments of {call.name} must be an object of names and values.")
     _check_storable(given)
-    validator = _Validator(schema)
+    validator = _validator()(schema)
     properties = schema.get("properties", {})
     arguments = {}
     for key, value in given.items():
