@@ -90,6 +90,8 @@ def run_until_killed(count, path, settings, began):
 def run_with_small_files(count, path, settings, size):
     # Python would cache a cut-off .pyc, which breaks every later import of that module.
     sys.dont_write_bytecode = True
+    # The limit also holds for a log file that stderr leads to.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
     try:
         run_task(Tally(count), path, settings)
