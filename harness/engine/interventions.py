@@ -129,7 +129,7 @@ def apply_terms(input_TD: Tensor, output_TD: Tensor, terms_TC: Tensor) -> tuple[
 
 
 def _finite(vector: Vector, width: int) -> Tensor:
-    values = torch.as_tensor(vector).detach().float().cpu()
+    values = (vector.detach() if isinstance(vector, Tensor) else torch.tensor(vector)).float().cpu()
     if values.shape != (width,):
         raise UserError(f"the model's residual has width {width}, but the vector has shape {tuple(values.shape)}")
     if not values.isfinite().all():
