@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -8,6 +10,8 @@ settings.register_profile(
     "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("repeatable")
+# As in the command: searching torch's and transformers' objects for cycles is slow.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")
