@@ -7,6 +7,7 @@ from jinja2 import TemplateError
 
 from agents import plain_chat
 from agents.errors import UserError
+from agents.settings import AgentSettings
 from agents.syntax import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, outline_reply
 from agents.tools import Schema, bare_schema
 from agents.trace import Call, Message
@@ -59,6 +60,10 @@ class ChatCodec:
             [_USER, _ASSISTANT, {"role": "tool", "content": "result7c1f"}]
         )
         self.writes_xml = self._has_tools and "<function=" in written
+
+    def with_thinking(self, thinking: bool | None) -> "ChatCodec":
+        """The same template with this `enable_thinking`. None is its own default."""
+        return ChatCodec(self.tokenizer, AgentSettings(thinking=thinking).template_options)
 
     def opening(self, messages: Sequence[Message], tools: Sequence[Schema] = ()) -> list[int]:
         """The first prompt, up to where the reply starts."""

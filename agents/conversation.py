@@ -11,7 +11,7 @@ from agents.codec import ChatCodec
 from agents.errors import UserError
 from agents.parser import parse_reply
 from agents.plain_chat import with_text_content
-from agents.positions import Layout, layout_of
+from agents.positions import ReplyLayout, layout_of
 from agents.syntax import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
 from agents.tools import Schema, bare_schema
 from agents.trace import Action, Call, Mark, Message, Position, StopReason, ToolResult, Trace, Turn
@@ -98,7 +98,7 @@ class Transcriber:
 
     def _lay_out(
         self, message: dict[str, Any], after: list[dict[str, Any]], tools: list[Schema], start: int
-    ) -> tuple[list[int], Layout, Turn]:
+    ) -> tuple[list[int], ReplyLayout, Turn]:
         codec, ids = self.codec, self._reply(message, bool(tools))
         reply = parse_reply(codec.reply_text(ids), tools, in_thinking=codec.opens_thinking)
         layout = layout_of(codec, ids, start, len(reply.calls))

@@ -11,14 +11,27 @@ from agents.context import Context, Sampling
 from agents.errors import UserError
 from agents.grammar import reply_constraint
 from agents.parser import Reply, parse_reply
-from agents.positions import Layout, Watcher, layout_of
+from agents.positions import ReplyLayout, Watcher, layout_of
 from agents.settings import AgentSettings
 from agents.syntax import ReplyError
 from agents.tools import Tool
 from agents.trace import Action, Call, Mark, Message, Position, StopReason, ToolResult, Trace, Turn
 from agents.vocabulary import clean_text
 
-__all__ = ["AgentSettings", "Episode"]
+AfterTurn = Callable[["Episode", bool], Awaitable[StopReason | None]]
+
+
+class ReplyWriter:
+    """Puts each reply into an episode's context. A subclass can act on the model meanwhile, as steering does."""
+
+    def force(self, episode: "Episode", reply: Sequence[int], start: int, hold: list[int]) -> None:
+        """Append what the context lacks of the reply that begins at `start`, and hold the residuals at `hold`."""
+        episode.context.append(reply[len(episode.context.tokens) - start :], hold=hold)
+
+    async def draw(self, episode: "Episode", start: int, deadline: float | None) -> list[int]:
+        """Finish the reply that begins at `start`, and return all of it."""
+        await episode.context.sample(episode.sampling(start, deadline))
+        return list(episode.context.tokens[start:])
 
 
 class Episode:
@@ -43,6 +56,7 @@ class Episode:
         script: Sequence[Call | Sequence[int]] | None = None,
         blocking: bool = True,
         live: bool = True,
+        writer: ReplyWriter | None = None,
     ) -> None:
         self.context, self.codec, self.settings = context, codec, settings
         self.messages, self.seed, self.script, self.blocking = tuple(messages), seed, script, blocking
@@ -52,7 +66,7 @@ class Episode:
         self.marks: list[Mark] = []
         self.invalid_replies = 0
         self.seconds = 0.0
-        self.live = live
+        self.live, self.writer = live, writer or ReplyWriter()
         self._reply_under_way: int | None = None
         self._first_mark = 0
 
@@ -80,7 +94,7 @@ class Episode:
         self._reply_under_way, self._first_mark = reply_start, len(self.context.tokens) - 1
         self.context.append([], hold=[self._first_mark])
 
-    async def run(self, after_turn: Callable[["Episode", bool], Awaitable[StopReason | None]] | None = None) -> Trace:
+    async def run(self, after_turn: AfterTurn | None = None) -> Trace:
         """Play to the end. `after_turn` is told whether the trace would go on, and may give a reason to stop it."""
         stop = self._stop_reason()
         while stop is None:
@@ -114,8 +128,8 @@ class Episode:
             start = len(self.context.tokens) + len(prompt)
             self.context.append(prompt, hold=[start - 1] if Position.LAST_PROMPT in self.settings.positions else [])
 
-        ids = forced or await self._draw(start, deadline)
-        reply = self._parse(ids)
+        ids = forced or await self.writer.draw(self, start, deadline)
+        reply = self.parse(ids)
         layout = layout_of(self.codec, ids, start, len(reply.calls))
         marks = layout.marks(len(self.turns), self.settings.positions)
         marks = [mark for mark in marks if mark.token_index >= self._first_mark]
@@ -123,7 +137,7 @@ class Episode:
         if isinstance(scripted, Call):
             self._check_faithful(reply, scripted)
         if forced:
-            self._force(forced, start, indices)
+            self.writer.force(self, forced, start, indices)
         await self.context.capture(indices)
 
         actions = await self._act(reply, deadline)
@@ -147,15 +161,7 @@ class Episode:
         in_thinking = turn.truncated and turn.reasoning is not None and not turn.reasoning_closed
         return self.codec.continuation(messages, self.context.tokens[-1], in_thinking=in_thinking)
 
-    def _force(self, reply: Sequence[int], start: int, hold: list[int]) -> None:
-        self.context.append(reply[len(self.context.tokens) - start :], hold=hold)
-
-    async def _draw(self, start: int, deadline: float | None) -> list[int]:
-        """Finish the reply that begins at `start`, and return all of it."""
-        await self.context.sample(self._sampling(start, deadline))
-        return list(self.context.tokens[start:])
-
-    def _sampling(self, start: int, deadline: float | None) -> Sampling:
+    def sampling(self, start: int, deadline: float | None) -> Sampling:
         """For the rest of the reply that begins at `start`."""
         settings, kept = self.settings, self.context.tokens[start:]
         constrained = settings.constrain and self.schemas
@@ -176,7 +182,7 @@ class Episode:
             deadline=deadline,
         )
 
-    def _parse(self, ids: Sequence[int]) -> Reply:
+    def parse(self, ids: Sequence[int]) -> Reply:
         text, cut = self.codec.reply_text(ids), self.codec.is_cut(ids)
         return parse_reply(text, self.schemas, in_thinking=self.codec.opens_thinking, truncated=cut)
 
@@ -204,7 +210,7 @@ class Episode:
         result = await asyncio.to_thread(run, **call.arguments) if self.blocking else run(**call.arguments)
         return result.model_copy(update={"output": clean_text(clip(result.output, self.settings.max_output_chars))})
 
-    def _turn(self, reply: Reply, layout: Layout, actions: tuple[Action, ...]) -> Turn:
+    def _turn(self, reply: Reply, layout: ReplyLayout, actions: tuple[Action, ...]) -> Turn:
         return Turn(
             start=layout.start,
             end=layout.end,

@@ -11,7 +11,7 @@ THINK_STRIDE = 200
 
 
 @dataclass(frozen=True)
-class Layout:
+class ReplyLayout:
     """Where the parts of the reply `token_ids[start:end]` are, as indices into the trace."""
 
     start: int
@@ -40,7 +40,7 @@ class Layout:
         ]
 
 
-def layout_of(codec: ChatCodec, reply: Sequence[int], start: int, call_count: int) -> Layout:
+def layout_of(codec: ChatCodec, reply: Sequence[int], start: int, call_count: int) -> ReplyLayout:
     """Lay out a reply that begins at index `start`, and whose first `call_count` calls were sound."""
     text, cut = codec.reply_text(reply), codec.is_cut(reply)
     outline = outline_reply(text, in_thinking=codec.opens_thinking, truncated=cut)
@@ -50,7 +50,7 @@ def layout_of(codec: ChatCodec, reply: Sequence[int], start: int, call_count: in
         first = _tokens_holding(">", text, codec, reply, start)[span.start - 1] + 1 if span.start else start
         reasoning = range(first, opening.get(span.stop, start + len(reply) - (not cut)))
     calls = tuple(opening[call.start] for call in outline.calls[:call_count])
-    return Layout(start, start + len(reply), cut, reasoning, outline.reasoning_closed, calls)
+    return ReplyLayout(start, start + len(reply), cut, reasoning, outline.reasoning_closed, calls)
 
 
 def marks_of(

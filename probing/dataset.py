@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -57,6 +57,8 @@ class ActivationDataset:
     read: Reader
     width: int
     environment: Mapping[str, Any]
+    merged_from: Mapping[str, tuple[int, str]] = field(default_factory=dict)
+    """After a merge, for each trace: the number of its part, and its id there."""
 
     def __post_init__(self) -> None:
         given = {"retokenised": pa.nulls(len(self.rows))} | {name: self.rows[name] for name in self.rows.column_names}
@@ -96,24 +98,24 @@ class ActivationDataset:
         vectors = np.asarray(self.read(ascending), dtype=np.float32)
         return vectors if np.array_equal(ascending, row_numbers) else vectors[back]
 
-    def write_parquet(self, path: Path) -> None:
+    def write_parquet(self, path: str | Path) -> None:
         """Write activations.parquet atomically. No row group spans two sites, so a site can be read alone."""
         header = json.dumps({"format_version": FORMAT_VERSION, "environment": dict(self.environment)})
-        field = pa.field("activation", pa.list_(pa.float32(), self.width))
-        schema = self.rows.schema.insert(len(COLUMNS), field).with_metadata({_METADATA_KEY: header})
+        column = pa.field("activation", pa.list_(pa.float32(), self.width))
+        schema = self.rows.schema.insert(len(COLUMNS), column).with_metadata({_METADATA_KEY: header})
         step = max(1, _VALUES_PER_BATCH // self.width)
         with (
-            atomic_file(path, durable=False) as file,
+            atomic_file(Path(path), durable=False) as file,
             pq.ParquetWriter(file, schema, use_dictionary=self.rows.column_names) as writer,
         ):
             for site in self.sites:
                 numbers = self.rows_at(site)
                 for chunk in np.split(numbers, range(step, len(numbers), step)):
                     vectors = pa.FixedSizeListArray.from_arrays(self.vectors(chunk).ravel(), self.width)
-                    writer.write_table(self.rows.take(chunk).add_column(len(COLUMNS), field, vectors))
+                    writer.write_table(self.rows.take(chunk).add_column(len(COLUMNS), column, vectors))
 
     @classmethod
-    def read_parquet(cls, path: Path) -> Self:
+    def read_parquet(cls, path: str | Path) -> Self:
         """Open activations.parquet, in any row order, without reading its vectors."""
         try:
             file = pq.ParquetFile(path)
@@ -157,7 +159,12 @@ class ActivationDataset:
             shares = zip(parts, np.split(numbers, np.searchsorted(numbers, starts[1:-1])), starts[:-1], strict=True)
             return np.concatenate([part.read(share - start) for part, share, start in shares if len(share)])
 
-        return cls(rows, read, first.width, first.environment)
+        merged_from = {
+            new: (number, old)
+            for number, (part, table) in enumerate(zip(parts, tables, strict=True))
+            for new, old in zip(*(t["trace_id"].unique().to_pylist() for t in (table, part.rows)), strict=True)
+        }
+        return cls(rows, read, first.width, first.environment, merged_from)
 
 
 def _typed(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
@@ -172,7 +179,7 @@ def _typed(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
 class _ParquetVectors:
     """Reads only the row groups that hold the rows asked for, a bounded batch at a time."""
 
-    def __init__(self, path: Path, file: pq.ParquetFile) -> None:
+    def __init__(self, path: str | Path, file: pq.ParquetFile) -> None:
         self.path, self.file = path, file
         self.starts = np.cumsum([0] + [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)])
         first = next(file.iter_batches(1, columns=["activation"]))[0][0].as_py()

@@ -16,9 +16,7 @@ from probing.dataset import Site
 from probing.errors import Refusal
 from probing.files import atomic_file
 from probing.report import Best, Verdict
-from probing.samples import pooled
-from probing.settings import ProbeSettings, Record
-from probing.solver import sigmoid
+from probing.settings import Pooling, ProbeSettings, Record
 
 FORMAT_VERSION = 1
 CARD_FILE, TENSOR_FILE = "probe.json", "probe.safetensors"
@@ -99,8 +97,8 @@ class Probe:
             vectors = vectors[np.asarray(turns_T) <= settings.up_to_turn]
         return float(self.probabilities(pooled(vectors, settings.pooling))) if len(vectors) else None
 
-    def save(self, folder: Path) -> None:
-        _check_destination(folder, self.card.label)
+    def save(self, folder: str | Path) -> None:
+        _check_destination(folder := Path(folder), self.card.label)
         tensors = safetensors.numpy.save({name: np.ascontiguousarray(value) for name, value in self.tensors.items()})
         header = {"format_version": FORMAT_VERSION, "tensors_sha256": hashlib.sha256(tensors).hexdigest()}
         # Both are written before either is put in place, so a full disk leaves an older probe whole.
@@ -110,8 +108,9 @@ class Probe:
             tensor_file.write(tensors)
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def load(cls, path: str | Path) -> Self:
         """Open a probe's folder, or either file in it."""
+        path = Path(path)
         folder = path.parent if path.name in (CARD_FILE, TENSOR_FILE) else path
         try:
             fields = dict(json.loads((folder / CARD_FILE).read_bytes()))
@@ -136,3 +135,14 @@ def _check_destination(folder: Path, label: str) -> None:
         raise Refusal(f"{folder} is a file, and a probe is saved as a folder.")
     if (folder / CARD_FILE).exists() and (held := Probe.load(folder).card.label) != label:
         raise Refusal(f"{folder} holds a probe for {held!r}. Save the one for {label!r} in another folder.")
+
+
+def pooled(vectors: np.ndarray, pooling: Pooling) -> np.ndarray:
+    """One sample from a trace's vectors so far, oldest first."""
+    if pooling == "mean":
+        return vectors.mean(0, dtype=np.float64).astype(np.float32)
+    return vectors[0 if pooling == "first" else -1]
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return 0.5 + 0.5 * np.tanh(0.5 * logits)

@@ -10,7 +10,8 @@ from typing import Annotated
 import typer
 
 from harness.cli.common import JsonFlag, print_json, progress
-from probing import ActivationDataset, ProbeSettings, analyse, synthetic
+from probing import ActivationDataset, ProbeSettings, analyse
+from tests import synthetic
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,8 @@ def read_document(path: str | Path, model: type[Row]) -> Row:
     return _validate(str(path), _parse_json(str(path), _decode(path, _read_bytes(path))), model, _fields(model))
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: str | Path) -> dict[str, Any]:
+    path = Path(path)
     try:
         return tomllib.loads(_decode(path, _read_bytes(path, MAX_TOML_BYTES, "1 MiB")))
     except tomllib.TOMLDecodeError as error:

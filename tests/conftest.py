@@ -23,4 +23,4 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_retries(monkeypatch):
     """A planted failure would otherwise wait through every pause."""
-    monkeypatch.setattr("harness.jobs.RETRY_PAUSES", ())
+    monkeypatch.setattr("harness.pipeline.retries.RETRY_PAUSES", ())

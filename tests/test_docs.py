@@ -19,7 +19,7 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 from harness.cli import app
-from harness.records import validated
+from harness.common.records import validated
 from tests.tiny import DENSE, SMOLLM, save_tiny_model
 
 ROOT = Path(__file__).parents[1]

@@ -8,11 +8,11 @@ import pytest
 
 from agents.errors import UserError
 from harness import CausalResult, Run, load_dataset, summarize, summarize_replay
-from harness.claims.banks import ClaimFile
-from harness.claims.results import ClaimResult
+from harness.studies.claims.banks import ClaimFile
+from harness.studies.claims.results import ClaimResult
 from probing.claims.ledger import Ledger
 from probing.errors import Refusal
-from probing.gate import Gate
+from probing.guard.gate import Gate
 from probing.probe import Probe
 
 STORED = Path(__file__).parent / "fixtures" / "v1"
@@ -27,7 +27,7 @@ def test_a_run_and_its_replay(v1):
     correct = summarize(v1 / "run").labels["correct"]
     assert (correct.true, correct.false) == (1, 1)
     for run in (Run(v1 / "run"), Run(v1 / "replay")):
-        assert run.ids() == list(run.manifest.plan) and all(map(run.is_whole, run.ids()))
+        assert run.ids() == list(run.manifest.plan) and all(map(run.whole_trace, run.ids()))
     assert load_dataset(v1 / "run").environment["dtype"] == "float32"
     assert [dose.alpha for dose in summarize_replay(v1 / "replay").doses] == [2]
 

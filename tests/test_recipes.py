@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from harness.causal.settings import CausalSettings
-from harness.records import validated
-from harness.settings import MemoryStudySettings, RunSettings
+from harness.common.records import validated
+from harness.runs.settings import RunSettings
+from harness.steering.causal.settings import CausalSettings
+from harness.studies.memory.settings import MemoryStudySettings
 from probing import ProbeSettings
 from tasks.swebench_pro.settings import SWEBenchSettings
 

@@ -5,11 +5,8 @@ import gc
 
 import typer
 
-from harness.cli import claims, cluster, guard, imports, replay, report
-from harness.cli.common import reporting_errors
-from harness.cli.probe import probe
-from harness.cli.run import capture, demo, run
-from harness.cli.stored import audit, export, grade, label, score
+from harness.cli import claims, guard, probe, replay, report, run, stored
+from harness.cli.common import Command, reporting_errors
 
 app = typer.Typer(
     help="Agent rollouts with residual capture, audited labels and probes.",
@@ -18,10 +15,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, run, capture, audit, label, grade, export, score, probe):
-    app.command()(reporting_errors(command))
-for module in (replay, guard, claims, report, imports, cluster):
-    app.add_typer(module.app)
+claim_app = typer.Typer(help="Register causal claims, test them, and read their ledger.", no_args_is_help=True)
+app.add_typer(claim_app, name="claim")
+
+
+def _register(group: typer.Typer, *commands: Command) -> None:
+    for command in commands:
+        group.command(command.__name__.rstrip("_").replace("_", "-"))(reporting_errors(command))
+
+
+_register(app, run.demo, run.run, run.capture, run.import_, run.recapture)
+_register(app, stored.merge, stored.audit, stored.label, stored.grade, stored.export, stored.score)
+_register(app, probe.probe, replay.replay, replay.causal, report.report, report.show)
+_register(app, guard.assess, guard.refit, guard.guard, guard.memory_study, claims.pairs)
+_register(claim_app, claims.register, claims.test, claims.record, claims.ledger)
 
 
 def main() -> None:

@@ -16,12 +16,12 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from agents.errors import InfrastructureError, UserError
-from harness.records import bare_type, validated
+from harness.common.records import bare_type, validated
 from tasks.rows import read_toml
 
 if TYPE_CHECKING:
-    from harness.replay.summary import ReplaySummary
-    from harness.summary import Summary
+    from harness.runs.summary import Summary
+    from harness.steering.summary import ReplaySummary
 
 Command = Callable[..., None]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout.")]

@@ -5,19 +5,19 @@ from typing import Annotated
 
 import typer
 
+import harness
 from agents.errors import UserError
-from harness.cli.common import JsonFlag, print_json, print_result, printable, progress, reporting_errors, with_settings
-from harness.settings import AssessSettings, GuardSettings, MemoryStudySettings, WeightSettings
+from harness.cli.common import JsonFlag, print_json, print_result, printable, progress, with_settings
+from harness.engine.spec import WeightSettings
+from harness.studies.guard.settings import AssessSettings, GuardSettings
+from harness.studies.memory.settings import MemoryStudySettings
 
-app = typer.Typer()
 Probes = Annotated[
     list[str],
     typer.Argument(metavar="PROBE...", help="Probes or guards: folders or hf://owner/name. The first decides."),
 ]
 
 
-@app.command()
-@reporting_errors
 @with_settings(AssessSettings)
 def assess(
     probes: Probes,
@@ -26,10 +26,8 @@ def assess(
     as_json: JsonFlag = False,
 ) -> None:
     """Say skip, escalate or proceed of each conversation. This detects only; it does not steer."""
-    from harness.guard.commands import assess_prompts
-
     with progress("Prompts") as update:
-        found = assess_prompts(probes, prompts, settings, update)
+        found = harness.assess_prompts(probes, prompts, settings, update)
     if as_json:
         print_json([assessment.model_dump() for assessment in found])
     else:
@@ -43,8 +41,6 @@ def assess(
         )
 
 
-@app.command()
-@reporting_errors
 @with_settings(WeightSettings)
 def refit(
     probes: Probes,
@@ -56,8 +52,6 @@ def refit(
     as_json: JsonFlag = False,
 ) -> None:
     """Train probes again on their runs' tokens, as this model computes them here."""
-    from harness.guard.commands import refit_guard
-
     runs: dict[str, list[str]] = {}
     for pair in run or ():
         name, _, path = pair.partition("=")
@@ -65,7 +59,9 @@ def refit(
             raise UserError(f"--run takes NAME=RUN, where NAME is the probe's label; got {pair!r}")
         runs.setdefault(name, []).append(path)
     with progress("Traces") as update:
-        cards = {name: probe.card for name, probe in refit_guard(probes, out, settings, runs, update).probes.items()}
+        cards = {
+            name: probe.card for name, probe in harness.refit_guard(probes, out, settings, runs, update).probes.items()
+        }
     if as_json:
         print_json({name: card.model_dump(include={"verdict", "reason", "metrics"}) for name, card in cards.items()})
     else:
@@ -73,8 +69,6 @@ def refit(
     typer.echo(f"Saved in {out}", err=True)
 
 
-@app.command()
-@reporting_errors
 @with_settings(GuardSettings)
 def guard(
     probes: Probes,
@@ -84,13 +78,9 @@ def guard(
     as_json: JsonFlag = False,
 ) -> None:
     """Join probes into a guard, and weigh tokens saved against successes lost."""
-    from harness.guard.tuning import tune_guard
-
-    print_result(tune_guard(probes, run, out, settings), as_json)
+    print_result(harness.tune_guard(probes, run, out, settings), as_json)
 
 
-@app.command()
-@reporting_errors
 @with_settings(MemoryStudySettings)
 def memory_study(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The study's folder: new, empty, or one to resume.")],
@@ -98,8 +88,6 @@ def memory_study(
     as_json: JsonFlag = False,
 ) -> None:
     """Ask HotpotQA questions under four kinds of memory pool, and probe across and within them."""
-    from harness.memory.study import run_memory_study
-
     with progress("Prompts") as update:
-        study = run_memory_study(out, settings, update)
+        study = harness.run_memory_study(out, settings, update)
     print_result(study, as_json)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+import harness
 from agents.errors import UserError
 from harness.cli.common import JsonFlag, print_result, progress, with_settings
 from probing.settings import ProbeSettings
@@ -21,24 +22,22 @@ def probe(
     as_json: JsonFlag = False,
 ) -> None:
     """Probe every layer and position for a label, with controls, and give a verdict."""
-    from harness.datasets import load_dataset
-    from harness.probes import save_probe
     from probing import Probe, analyse, evaluate
 
     if saved:
         unused = sorted(settings.model_fields_set - {"label", "threshold"}) + (["out"] if out else [])
         if unused:
             raise UserError(f"--evaluate trains nothing, so it does not take --{unused[0].replace('_', '-')}")
-        transfer = evaluate(Probe.load(saved), load_dataset(datasets), settings.label, settings.threshold)
+        transfer = evaluate(Probe.load(saved), harness.load_dataset(datasets), settings.label, settings.threshold)
         print_result(transfer, as_json)
         return
-    dataset = load_dataset(datasets)
+    dataset = harness.load_dataset(datasets)
     with progress("Sites and permutations") as update:
         report = analyse(dataset, settings, update)
     # Printed first, so that a folder that cannot be written does not cost the analysis.
     print_result(report, as_json)
     if out:
-        trained = save_probe(dataset, report, datasets, out)
+        trained = harness.save_probe(dataset, report, datasets, out)
         typer.echo(f"Saved the probe ({report.verdict}) in {out}", err=True)
         if not trained.card.canaries:
             typer.echo("It has no canaries, so it cannot guard: no traces.parquet is beside the data.", err=True)

@@ -5,14 +5,12 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.common import JsonFlag, RunArgument, print_result, reporting_errors, with_settings
+import harness
+from harness.cli.common import JsonFlag, RunArgument, print_result, with_settings
 from harness.report.settings import ReportSettings
+from harness.runs.manifest import Kind
 
-app = typer.Typer()
 
-
-@app.command()
-@reporting_errors
 @with_settings(ReportSettings)
 def report(
     results: Annotated[
@@ -24,13 +22,9 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Write one offline HTML file with verdicts, figures and a trace browser."""
-    from harness.report.writer import write_report
-
-    print_result(write_report(results, out, settings), as_json)
+    print_result(harness.write_report(results, out, settings), as_json)
 
 
-@app.command()
-@reporting_errors
 def show(
     run: RunArgument,
     trace: Annotated[str | None, typer.Argument(help="A trace's id or its start, or an instance's id.")] = None,
@@ -38,14 +32,10 @@ def show(
 ) -> None:
     """Print a run's summary, or one of its traces. The run may still be going."""
     from harness.report.terminal import find_trace
-    from harness.store import Run
-    from harness.summary import summarize
 
     if trace is not None:
-        print_result(find_trace(Run(run), trace), as_json)
-    elif Run(run).manifest.replay:
-        from harness.replay.summary import summarize_replay
-
-        print_result(summarize_replay(run), as_json)
+        print_result(find_trace(harness.Run(run), trace), as_json)
+    elif harness.Run(run).manifest.kind is Kind.REPLAY:
+        print_result(harness.summarize_replay(run), as_json)
     else:
-        print_result(summarize(run), as_json)
+        print_result(harness.summarize(run), as_json)

@@ -1,4 +1,4 @@
-"""Commands that run the model: `run`, `capture` and `demo`."""
+"""Commands that capture activations: `run`, `capture`, `import`, `recapture` and `demo`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli.common import JsonFlag, OutOption, print_result, print_summary, progress, with_settings
-from harness.settings import CaptureSettings, RunSettings
+from harness.cli.common import JsonFlag, OutOption, RunArgument, print_result, print_summary, progress, with_settings
+from harness.collect.settings import RecaptureSettings
+from harness.runs.settings import CaptureSettings, ImportSettings, RunSettings
 
 
 @with_settings(RunSettings)
@@ -48,3 +49,24 @@ def demo(out: OutOption = Path("runs/demo"), as_json: JsonFlag = False) -> None:
     print_result(result, as_json)
     if result.run.errors or not result.audit.sound:
         raise typer.Exit(1)
+
+
+@with_settings(ImportSettings)
+def import_(
+    sources: Annotated[list[Path], typer.Argument(help="Files or folders: ATIF, mini-swe-agent or chat messages.")],
+    out: OutOption,
+    settings: ImportSettings,
+    as_json: JsonFlag = False,
+) -> None:
+    """Capture activations for traces made elsewhere, and store them as a run."""
+    with progress("Traces") as update:
+        summary = harness.import_traces(sources, out, settings, update)
+    print_summary(summary, as_json)
+
+
+@with_settings(RecaptureSettings)
+def recapture(run: RunArgument, settings: RecaptureSettings, as_json: JsonFlag = False) -> None:
+    """Add layers or positions to a stored run. The same command resumes."""
+    with progress("Traces") as update:
+        summary = harness.recapture_run(run, settings, update)
+    print_result(summary, as_json)

@@ -1,4 +1,4 @@
-"""Commands on what is already stored: `audit`, `label`, `grade`, `export` and `score`."""
+"""Commands on what is already stored: `audit`, `label`, `grade`, `export`, `score` and `merge`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,8 +6,19 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli.common import JsonFlag, RunArgument, print_json, print_result, print_summary, progress, with_settings
-from harness.settings import AuditSettings, ExportFormat, GradeSettings
+from harness.cli.common import (
+    JsonFlag,
+    OutOption,
+    RunArgument,
+    print_json,
+    print_result,
+    print_summary,
+    progress,
+    with_settings,
+)
+from harness.collect.settings import AuditSettings
+from harness.pipeline.settings import GradeSettings
+from harness.runs.settings import ExportFormat
 
 
 @with_settings(AuditSettings)
@@ -62,3 +73,17 @@ def score(
         print_json(scores)
     else:
         print("\n".join(f"{name:<13} {value:.4f}" for name, value in scores.items()))
+
+
+def merge(
+    shards: Annotated[list[Path], typer.Argument(help="Every run that one command made with --shard.")],
+    out: OutOption,
+    as_json: JsonFlag = False,
+) -> None:
+    """Join the shards of a run, capture, import or replay into one run.
+
+    The shards are left as they are. Exits 1 if a trace in them met an infrastructure error.
+    """
+    with progress("Traces") as update:
+        summary = harness.merge_runs(shards, out, update)
+    print_summary(summary, as_json)

@@ -33,7 +33,7 @@ def wanted_indices(span: Span) -> list[int]:
     return [*sorted(index for index in span.sequence.to_hold if index < span.stop - 1), span.stop - 1]
 
 
-class Layout:
+class BatchLayout:
     """Where each token comes from and goes to, on the host. N counts spans, those of one token first, and T tokens."""
 
     def __init__(self, spans: list[Span], history: int, shape: Shape | None = None) -> None:
@@ -98,7 +98,7 @@ def _convolution_taps(spans: int, span_of_T: Indices, offset_T: Indices, history
 
 
 @dataclass
-class Edit:
+class LayerEdit:
     """Interventions at one layer on different sequences. Token t takes row `choice[t]` of `terms`; row 0 is none."""
 
     layer: int
@@ -109,7 +109,7 @@ class Edit:
     applied: Tensor | None = None
 
 
-def plan_edits(layout: Layout, unchanged: Tensor, rows: int = 0) -> list[Edit]:
+def plan_edits(layout: BatchLayout, unchanged: Tensor, rows: int = 0) -> list[LayerEdit]:
     """The pass's interventions, grouped so that several on one token act in turn. `terms` has at least `rows` rows."""
     groups = defaultdict(list)
     for span, shift in layout.placed:
@@ -127,7 +127,7 @@ def plan_edits(layout: Layout, unchanged: Tensor, rows: int = 0) -> list[Edit]:
             choice_T[row : row + len(indices)] = number
         terms = [unchanged, *(span.sequence.interventions[intervention] for span, intervention, _, _ in targets)]
         terms += [unchanged] * (rows - len(terms))
-        edits.append(Edit(layer, torch.from_numpy(choice_T).to(unchanged.device), torch.stack(terms), targets))
+        edits.append(LayerEdit(layer, torch.from_numpy(choice_T).to(unchanged.device), torch.stack(terms), targets))
     return edits
 
 
@@ -135,10 +135,10 @@ def plan_edits(layout: Layout, unchanged: Tensor, rows: int = 0) -> list[Edit]:
 class Batch:
     """What the model's blocks receive: the layout on the device, and room for what they record."""
 
-    layout: Layout
+    layout: BatchLayout
     cache: Cache
     flat: Tensor
-    edits: list[Edit]
+    edits: list[LayerEdit]
     residuals: dict[int, Tensor] = field(default_factory=dict)
     plans: dict[Any, Any] = field(default_factory=dict)
     """What kernels work out once and use at every layer."""

@@ -3,8 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterable
-from collections.abc import Sequence as Items
+from collections.abc import Iterable, Sequence as Items
 from importlib.metadata import version
 from itertools import count
 from typing import Any
@@ -17,9 +16,9 @@ from harness.engine.cache import Cache
 from harness.engine.executor import Executor, record_effects
 from harness.engine.interventions import Intervention
 from harness.engine.kernels import Kernels, kernels_for
-from harness.engine.loading import blocks_of, check_supported, fingerprint, twin_of
-from harness.engine.model import PackedModel
+from harness.engine.loading import blocks_of, check_supported, twin_of, weights_environment
 from harness.engine.options import EngineOptions, check_layers
+from harness.engine.packed_model import PackedModel
 from harness.engine.sampler import FAILED, draw
 from harness.engine.scheduler import Scheduler
 from harness.engine.self_check import SelfCheck
@@ -82,14 +81,8 @@ class Engine:
 
     def environment(self) -> dict[str, str]:
         """What the values of activations depend on, besides the tokens."""
-        return {
-            "weights": fingerprint(self.stock_model),
-            "dtype": str(self.stock_model.dtype).removeprefix("torch."),
-            "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu",
-            "kernels": self.model.kernels.name,
-            "torch": version("torch"),
-            "transformers": version("transformers"),
-        }
+        libraries = {library: version(library) for library in ("torch", "transformers")}
+        return weights_environment(self.stock_model) | {"kernels": self.model.kernels.name} | libraries
 
     async def serve(self, sequence: Sequence, request: Request) -> None:
         """Return when the request is met."""

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.engine.batch import Batch, Layout, plan_edits, wanted_indices
+from harness.engine.batch import Batch, BatchLayout, plan_edits, wanted_indices
 from harness.engine.cache import Cache
 from harness.engine.graphs import Graphs, shape_for
 from harness.engine.interventions import Applied, pack_terms
 from harness.engine.kernels import Kernels
-from harness.engine.model import PackedModel
+from harness.engine.packed_model import PackedModel
 from harness.engine.scheduler import Span
 from harness.engine.sequence import Score, Sequence
 
@@ -34,7 +34,7 @@ class Executor:
         if self._graphs and (shape := shape_for(spans)):
             batch, output_TD, residuals_RLD = self._graphs.forward(spans, shape)
         else:
-            layout = Layout(spans, self._cache.conv_history)
+            layout = BatchLayout(spans, self._cache.conv_history)
             batch = Batch(layout, self._cache, layout.flat().to(self._device), plan_edits(layout, self._unchanged))
             output_TD, residuals_RLD = self.model.forward(batch)
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from harness.engine.batch import Batch, Layout, Shape, plan_edits, wanted_indices
+from harness.engine.batch import Batch, BatchLayout, Shape, plan_edits, wanted_indices
 from harness.engine.cache import Cache
-from harness.engine.model import PackedModel
+from harness.engine.packed_model import PackedModel
 from harness.engine.scheduler import Span
 
 WARM_UP = 2
@@ -58,7 +58,7 @@ class Graphs:
 
     def forward(self, spans: list[Span], shape: Shape) -> tuple[Batch, Tensor, Tensor]:
         """The batch, and what `PackedModel.forward` gives for it. The output is good until the next step."""
-        layout = Layout(spans, self._cache.conv_history, shape)
+        layout = BatchLayout(spans, self._cache.conv_history, shape)
         edits = plan_edits(layout, self._unchanged, len(layout.counts) + 1)
         batch = Batch(layout, self._cache, layout.flat(), edits)
         key = (shape, *(edit.layer for edit in edits))

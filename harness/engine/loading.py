@@ -109,8 +109,12 @@ def _placement(device: str | None) -> dict[str, Any]:
 
 
 def _default_dtype(stored: torch.dtype | None, on_cpu: bool) -> torch.dtype:
-    native = not on_cpu or (stored == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    native = not on_cpu or (stored == torch.bfloat16 and cpu_has_bfloat16())
     return stored if stored in DTYPES.values() and stored and native else torch.float32
+
+
+def cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001
 
 
 def blocks_of(model: Any) -> nn.ModuleList:
@@ -122,9 +126,14 @@ def block_devices(model: Any) -> list[torch.device]:
     return [next(block.parameters()).device for block in blocks_of(model)]
 
 
-def twin_of(model: Any, block_count: int | None = None) -> Any:
-    """A second set of the model's modules over the same weights; with `block_count`, of its first blocks only."""
+def twin_of(model: Any, block_count: int | None = None, attention: str | None = None) -> Any:
+    """A second set of the model's modules over the same weights; with `block_count`, of its first blocks only.
+
+    `attention` names a function registered with transformers' `AttentionInterface`.
+    """
     twin = copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}).eval()
+    if attention:
+        twin.config._attn_implementation = attention  # noqa: SLF001
     if block_count is not None:
         del blocks_of(twin)[block_count:]
         twin.config.num_hidden_layers = block_count
@@ -140,3 +149,12 @@ def fingerprint(model: Any) -> str:
     """
     samples = [weight.flatten()[:: max(weight.numel() // 1024, 1)].bfloat16().cpu() for weight in model.parameters()]
     return hashlib.sha256(torch.cat(samples).detach().half().numpy().tobytes()).hexdigest()[:16]
+
+
+def weights_environment(model: Any) -> dict[str, str]:
+    """Which weights these are, in what precision, and on what kind of device."""
+    return {
+        "weights": fingerprint(model),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "device": torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "cpu",
+    }

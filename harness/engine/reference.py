@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from inspect import getmodule
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+from harness.common.patching import replaced
 from harness.engine.loading import blocks_of
 
 SHORT = 256
@@ -33,17 +33,30 @@ def torch_delta_rule(model: Any) -> Iterator[None]:
         output, _ = stock(*(tensor.cpu() for tensor in args), g=g.cpu(), beta=beta.cpu(), **kwargs)
         return output.to(g.device), None
 
-    with patch.object(module, name, on_cpu), torch.backends.cudnn.flags(enabled=False):
+    with replaced(module, name, on_cpu), torch.backends.cudnn.flags(enabled=False):
         yield
+
+
+@contextmanager
+def _stock_pass(model: Any, token_ids: Sequence[int]) -> Iterator[Tensor]:
+    # Its warning that fast kernels are missing concerns this pass alone, but would be read as about the engine.
+    logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
+    with torch_delta_rule(model) if model.dtype == torch.float32 or len(token_ids) <= SHORT else nullcontext():
+        yield torch.tensor([token_ids], device=model.device)
 
 
 @torch.no_grad()
 def plain_output(model: Any, token_ids: Sequence[int]) -> Tensor:
     """The normalised output [tokens, width] of one uncached pass of the model as transformers runs it."""
-    # Its warning that fast kernels are missing concerns this pass alone, but would be read as about the engine.
-    logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
-    with torch_delta_rule(model) if model.dtype == torch.float32 or len(token_ids) <= SHORT else nullcontext():
-        return model.base_model(torch.tensor([token_ids], device=model.device), use_cache=False).last_hidden_state[0]
+    with _stock_pass(model, token_ids) as ids:
+        return model.base_model(ids, use_cache=False).last_hidden_state[0]
+
+
+@torch.no_grad()
+def plain_logprobs(model: Any, token_ids: Sequence[int]) -> Tensor:
+    """Log-probabilities [tokens, vocabulary] of each next token, from the same pass and the model's own head."""
+    with _stock_pass(model, token_ids) as ids:
+        return model(ids, use_cache=False).logits[0].float().log_softmax(-1).cpu()
 
 
 def plain_residuals(model: Any, token_ids: Sequence[int], layers: Sequence[int], indices: Sequence[int]) -> Tensor:

@@ -11,12 +11,13 @@ import psutil
 import torch
 
 from agents.errors import InfrastructureError, UserError
-from harness.concurrency import Progress, run_to_completion, silent
+from harness.common.concurrency import Progress, run_to_completion, silent
 from harness.engine import scan_sequences
 from harness.engine.engine import Engine
 from harness.engine.loading import blocks_of, check_supported
 from harness.engine.options import EngineOptions, check_layers
 from harness.engine.scan_trees import TreeScan
+from harness.engine.self_check import check_trees
 from harness.engine.token_pairs import Condition, TokenPair
 
 SHORT = 512
@@ -131,7 +132,8 @@ class Scanner:
 
     @cached_property
     def _trees(self) -> TreeScan:
-        return TreeScan(self.model, self.options.step_tokens)
+        check_trees(self.model, trees := TreeScan(self.model, self.options.step_tokens))
+        return trees
 
     @cached_property
     def _engine(self) -> Engine:

@@ -24,8 +24,7 @@ CACHED_LOGITS = 1 << 18
 
 class TreeScan:
     def __init__(self, model: Any, pass_tokens: int | None = None) -> None:
-        twin, kernels, on_gpu = twin_of(model), PortableKernels(), model.device.type == "cuda"
-        twin.config._attn_implementation = ATTENTION
+        twin, kernels, on_gpu = twin_of(model, attention=ATTENTION), PortableKernels(), model.device.type == "cuda"
         self._forwards = [block.forward for block in blocks_of(twin)]
         for block in blocks_of(twin):
             block.forward = _note_call
@@ -166,6 +165,8 @@ class _Readout:
         margins_CP = torch.zeros(len(output_CTD), self._count, dtype=torch.float64, device=output_CTD.device)
         pairs, signs, nodes, tokens = self._logits
         logits = (output_CTD[:, nodes].float() * head.weight[tokens]).sum(-1)
+        if head.bias is not None:
+            logits += head.bias[tokens]
         margins_CP.index_add_(1, pairs, (signs * logits).double())
         pairs, signs, nodes = self._normalisers
         if len(nodes):

@@ -1,7 +1,6 @@
 """One growing list of tokens inside the engine, and the requests that it can wait on."""
 
-from collections.abc import Collection, Iterable
-from collections.abc import Sequence as Items
+from collections.abc import Collection, Iterable, Sequence as Items
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from harness.claims.results import ClaimResult
-from harness.records import read_record
+from harness.common.records import read_record
 from harness.report.figures import BLUE, GREY, ORANGE, PALE, rule, short, whiskers
 from harness.report.section import Chart, Section, Table, provenance
+from harness.studies.claims.results import ClaimResult
 from probing.claims.evidence import DoseEvidence, EraseEvidence, Evidence, ProbeMap, SkipEvidence
 from probing.claims.history import read_history
 

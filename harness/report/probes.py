@@ -7,13 +7,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
-from scipy.stats import binomtest
 
 from harness.report.figures import BLUE, GREY, ORANGE, PALE, bars, rule, short, whiskers
 from harness.report.runs import data_notes
 from harness.report.scores import Predictions, predictions
 from harness.report.section import Chart, Section, Table, Tone, provenance
-from harness.store import Run
+from harness.runs.store import Run
+from probing.intervals import wilson_interval
 from probing.probe import Probe
 from probing.report import Best, Report, SiteResult
 
@@ -151,9 +151,7 @@ def _calibration(axes: Axes, found: Predictions) -> None:
         scores, labels = found.probabilities[among], found.labels[among]
         bins = np.minimum(scores * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
         if members := [bins == number for number in np.unique(bins)]:
-            points = [
-                (labels[m].mean(), *binomtest(int(labels[m].sum()), int(m.sum())).proportion_ci()) for m in members
-            ]
+            points = [(share := labels[m].mean(), *wilson_interval(share, m.sum())) for m in members]
             label = f"{name} ({len(labels)} samples)"
             whiskers(axes, [scores[m].mean() for m in members], points, color=colour, label=label)
     axes.set(xlabel="the probe's probability", ylabel="share positive")

@@ -6,11 +6,11 @@ from functools import partial
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from harness.manifest import Manifest
 from harness.report.figures import BLUE, ORANGE, PALE, bars, short
 from harness.report.section import Chart, Section, Table, provenance
-from harness.store import Run
-from harness.summary import LabelCounts, summarize
+from harness.runs.manifest import Kind, Manifest
+from harness.runs.store import Run
+from harness.runs.summary import LabelCounts, summarize
 
 MOST_BARS = 20
 MOST_ERRORS = 50
@@ -19,8 +19,8 @@ MOST_ERRORS = 50
 def run_section(name: str, run: Run) -> Section:
     summary, manifest = summarize(run.path), run.manifest
     notes = data_notes(manifest)
-    if (agent := manifest.settings.get("agent", "model")) != "model":
-        notes.append(f"The replies were forced ({agent}), so the outcomes are not the model's.")
+    if manifest.forced:
+        notes.append(f"The replies were forced ({manifest.agent}), so the outcomes are not the model's.")
     if summary.ungraded:
         notes.append(f"{summary.ungraded} traces are not graded yet.")
     if summary.errors:
@@ -40,7 +40,7 @@ def run_section(name: str, run: Run) -> Section:
         (label, "call" if c.per_call else "trace", "" if c.mean is None else f"{c.mean:.3f}", c.known, c.missing)
         for label, c in summary.labels.items()
     ]
-    graded, source = _graded(run), "imported conversations" if manifest.retokenised else "plain prompts"
+    graded, source = _graded(run), "imported conversations" if manifest.kind is Kind.IMPORTED else "plain prompts"
     complete = summary.traces == summary.planned and not summary.errors and not summary.ungraded
     return Section(
         kind="Run",
@@ -72,7 +72,7 @@ def data_notes(manifest: Manifest) -> list[str]:
     notes = []
     if manifest.task_settings.get("data") == "synthetic":
         notes.append("The questions are synthetic. These are not benchmark results.")
-    if manifest.retokenised:
+    if manifest.origin is Kind.IMPORTED:
         notes.append("The traces were imported as text and tokenised again. Another model may have written them.")
     return notes
 
@@ -84,9 +84,7 @@ def errors_table(errors: dict[str, str]) -> Table:
 
 def run_provenance(manifest: Manifest) -> Table:
     own = manifest.model_dump(include={"rollprobe_version", "revision", "layers", "width"})
-    task = {f"task.{name}": value for name, value in manifest.task_settings.items()}
-    replay = {f"replay.{name}": value for name, value in (manifest.replay or {}).items()}
-    return provenance({"model": manifest.settings["model"]}, manifest.settings, own, manifest.environment, task, replay)
+    return provenance({"model": manifest.settings.model}, manifest.named_settings(), own, manifest.environment)
 
 
 def _graded(run: Run) -> set[str]:

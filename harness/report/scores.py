@@ -5,15 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from agents.errors import UserError
-from harness.datasets import run_dataset
-from harness.store import Run, StoredTrace
+from harness.runs.datasets import run_dataset
+from harness.runs.manifest import Kind
+from harness.runs.store import Run
+from harness.runs.stored import StoredTrace
+from probing.analysis.crossfit import held_out_probes
+from probing.analysis.metrics import members
+from probing.analysis.samples import LabelledRows
 from probing.changes import differences
-from probing.crossfit import held_out_probes
 from probing.errors import Refusal
-from probing.metrics import members
 from probing.probe import Probe
-from probing.samples import LabelledRows
 
 Stored = tuple[Run, StoredTrace]
 
@@ -51,20 +52,16 @@ def scores_by_turn(probe: Probe, own: Stored, parent: Stored | None) -> list[flo
 
 
 def _captures(probe: Probe, source: Stored, before: float = np.inf) -> tuple[np.ndarray, np.ndarray]:
-    (run, stored), (layer, position) = source, probe.site
-    marks = [mark for mark in stored.trace.marks if mark.position == position and mark.token_index < before]
-    activations, wanted = run.activations(stored.id, (layer,)), [mark.token_index for mark in marks]
-    if not np.isin(wanted, activations.token_indices).all():
-        raise UserError(f"{run.file('activations', stored.id)} does not match its trace; see `rollprobe audit`")
-    rows = np.searchsorted(activations.token_indices, wanted)
-    return activations.layers[layer][rows].astype(np.float32), np.array([mark.turn for mark in marks], int)
+    run, stored = source
+    marks = (mark for mark in stored.trace.marks if mark.token_index < before)
+    return run.activations(stored.id, (probe.site.layer,)).history(marks, probe.site)
 
 
 def predictions(probe: Probe, runs: Sequence[Run]) -> Predictions | None:
     """On the unsteered runs that the probe fits and that have its label."""
     parts = []
     for run in runs:
-        if run.manifest.replay or mismatch(probe, run) or not run.ids():
+        if run.manifest.kind is Kind.REPLAY or mismatch(probe, run) or not run.ids():
             continue
         try:
             dataset = run_dataset(run)

@@ -6,14 +6,14 @@ from functools import partial
 
 from matplotlib.axes import Axes
 
-from harness.causal.result import CausalResult
-from harness.replay.measures import FLIPPED, OUTCOME
-from harness.replay.summary import ReplaySummary, summarize_replay
 from harness.report.figures import BLUE, GREY, ORANGE, rule, short, whiskers
 from harness.report.runs import data_notes, errors_table, run_provenance
 from harness.report.section import Chart, Section, Table, Tone, provenance
-from harness.store import Run
-from probing.doses import Dose
+from harness.runs.store import Run
+from harness.steering.causal.result import CausalResult
+from harness.steering.measures import FLIPPED, OUTCOME
+from harness.steering.summary import WHOLE_EDITS, ReplaySummary, summarize_replay
+from probing.steering.doses import Dose
 
 VERDICTS: dict[str, tuple[Tone, str]] = {
     "lever": ("good", "The direction is a lever"),
@@ -34,9 +34,9 @@ MEASURES = {
 
 
 def replay_section(name: str, run: Run) -> Section:
-    section, settings = _sweep_section(name, summarize_replay(run.path)), run.manifest.replay or {}
+    section = _sweep_section(name, sweep := summarize_replay(run.path))
     notes = [*data_notes(run.manifest), *section.notes]
-    notes += [f"The edit is --{kind}, not an addition." for kind in ("erase", "patch") if settings.get(kind)]
+    notes += [f"The edit is --{sweep.unit}, not an addition."] if sweep.unit in WHOLE_EDITS else []
     return replace(section, notes=notes, tables=[*section.tables, run_provenance(run.manifest)])
 
 

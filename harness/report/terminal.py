@@ -5,7 +5,9 @@ from textwrap import indent
 
 from agents.errors import UserError
 from agents.trace import Record
-from harness.store import LabelSet, Run, StoredTrace, trace_id
+from harness.runs.plan import id_prefix
+from harness.runs.store import Run
+from harness.runs.stored import LabelSet, StoredTrace
 
 
 class ShownTrace(Record):
@@ -48,7 +50,7 @@ def find_trace(run: Run, wanted: str) -> ShownTrace:
     ids = run.ids()
     found = (
         [id for id in ids if id == wanted]
-        or [id for id in ids if id.startswith(trace_id(wanted, 0).removesuffix("0"))]
+        or [id for id in ids if id.startswith(id_prefix(wanted))]
         or [id for id in ids if id.startswith(wanted)]
     )
     if len(found) != 1:

@@ -10,7 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 
 from agents.trace import Mark, Trace
-from harness.manifest import Manifest
+from harness.runs.manifest import Manifest
 
 TOKENIZER_FILE = "tokenizer.json"
 CONTEXT_TOKENS = 40
@@ -18,24 +18,24 @@ CONTEXT_TOKENS = 40
 
 
 @dataclass(frozen=True)
-class Speller:
+class TokenDecoder:
     tokenizer: Tokenizer
 
     @classmethod
     def of(cls, manifest: Manifest, sample: Trace) -> Self | None:
-        model = manifest.settings["model"]
+        model = manifest.settings.model
         try:
             if manifest.revision:
                 file = try_to_load_from_cache(model, TOKENIZER_FILE, revision=manifest.revision)
             else:
                 file = Path(model) / TOKENIZER_FILE
-            speller = cls(Tokenizer.from_file(str(file)))
+            decoder = cls(Tokenizer.from_file(str(file)))
         except Exception:  # tokenizers raises nothing narrower, and a report can do without.
             return None
         # A folder may hold another model by now, whose tokenizer would spell these ids as nonsense.
         words = question(sample).split()[:5]
-        spelt = speller.text(sample.token_ids, 0, len(sample.token_ids))
-        return speller if all(word in spelt for word in words if word.isascii()) else None
+        spelt = decoder.text(sample.token_ids, 0, len(sample.token_ids))
+        return decoder if all(word in spelt for word in words if word.isascii()) else None
 
     def text(self, ids: Sequence[int], start: int, stop: int) -> str:
         if stop - start > 2 * CONTEXT_TOKENS and start:

@@ -6,12 +6,13 @@ from functools import lru_cache
 from typing import Any
 
 from agents.trace import Trace
-from harness.records import digest
 from harness.report.clipping import clipped
 from harness.report.runs import data_notes
 from harness.report.scores import Stored, mismatch, scores_by_turn
-from harness.report.tokens import Speller, question
-from harness.store import Run, StoredTrace
+from harness.report.tokens import TokenDecoder, question
+from harness.runs.plan import arm_ids
+from harness.runs.store import Run
+from harness.runs.stored import StoredTrace
 from probing.probe import Probe
 
 CHARACTERS_PER_TURN = 1000
@@ -27,11 +28,11 @@ class Browser:
     def __init__(self, name: str, run: Run, limit: int, probes: Mapping[str, Probe], runs: Sequence[Run]) -> None:
         self.name, self.run, self.stored_ids = name, run, run.ids()
         self.ids = self.stored_ids[:limit]
-        self.speller = Speller.of(run.manifest, run.trace(self.ids[0]).trace) if self.ids else None
+        self.decoder = TokenDecoder.of(run.manifest, run.trace(self.ids[0]).trace) if self.ids else None
         self.unfit = {name: why for name, probe in probes.items() if (why := mismatch(probe, run))}
         self.probes = {name: probe for name, probe in probes.items() if name not in self.unfit}
         self._trained = {name: set(probe.card.instances) for name, probe in self.probes.items()}
-        origin = [Run(run.manifest.replay["run"])] if run.manifest.replay else []
+        origin = [Run(run.manifest.replay.run)] if run.manifest.replay else []
         self._homes = [home for home in (*origin, *runs) if home.exists]
         self._unsteered: StoredTrace | None = None
         self._read = lru_cache(8)(Run.trace)
@@ -41,7 +42,7 @@ class Browser:
         notes = data_notes(self.run.manifest) + [f"Not scored by {name}: {why}." for name, why in self.unfit.items()]
         if len(self.ids) < len(self.stored_ids):
             notes.insert(0, f"The first {len(self.ids):,} of {len(self.stored_ids):,} traces; see --traces.")
-        if self.ids and not self.speller:
+        if self.ids and not self.decoder:
             notes.append("The run's tokenizer was not at hand, so captured tokens are given by index.")
         probes = [
             {"name": name, "whole": probe.card.settings.pooling in ("mean", "last")}
@@ -114,8 +115,8 @@ class Browser:
 
     def _tokens(self, trace: Trace, turn: int, start: int, end: int) -> dict[str, Any]:
         marks = [mark for mark in trace.marks if mark.turn == turn]
-        if self.speller:
-            return {"tokens": self.speller.marked(trace.token_ids, max(start - PROMPT_TOKENS, 0), end, marks)}
+        if self.decoder:
+            return {"tokens": self.decoder.marked(trace.token_ids, max(start - PROMPT_TOKENS, 0), end, marks)}
         return {
             "tokens": [{"text": f"#{m.token_index}", "at": m.token_index, "positions": [m.position]} for m in marks]
         }
@@ -125,8 +126,7 @@ class Browser:
             for home in self._homes:
                 if home.file("traces", replayed.parent_id).exists():
                     parent = self._read(home, replayed.parent_id)
-                    # Runs share trace ids, but an arm's id ends in a hash of its parent's tokens.
-                    if stored.id.endswith(digest([digest(parent.trace.token_ids), replayed.alpha])):
+                    if [stored.id] == arm_ids(parent.id, parent.trace.token_ids, [(replayed.arm, replayed.alpha)]):
                         return home, parent
         return None
 
@@ -150,9 +150,9 @@ class Browser:
         turn = max(sum(turn.start <= at for turn in own.turns) - 1, 0)
         sides = [{"turns": self._turns(trace, turn, most)} for trace in (other, own)]
         comparison: dict[str, Any] = {"name": name, "at": at, "turn": turn, "sides": sides}
-        if speller := self.speller:
-            comparison["shared"] = speller.text(own.token_ids, max(at - FORK_TOKENS, 0), at)
-            comparison["next"] = [speller.text(trace.token_ids, at, at + FORK_TOKENS) for trace in (other, own)]
+        if decoder := self.decoder:
+            comparison["shared"] = decoder.text(own.token_ids, max(at - FORK_TOKENS, 0), at)
+            comparison["next"] = [decoder.text(trace.token_ids, at, at + FORK_TOKENS) for trace in (other, own)]
         return comparison
 
 

@@ -15,19 +15,21 @@ from markupsafe import Markup
 
 from agents.errors import UserError
 from agents.trace import Record
-from harness.causal.result import CausalResult
-from harness.causal.runner import SWEEP_FOLDER
-from harness.report.analysis import load_analysis
+from harness.common.paths import OneOrMorePaths, as_list
 from harness.report.figures import inline_svg, render
 from harness.report.ledgers import ledger_sections
 from harness.report.probes import probe_section
 from harness.report.runs import run_section
 from harness.report.section import Section
 from harness.report.settings import ReportSettings
-from harness.report.sources import Source, find_sources
+from harness.report.sources import ResultFolder, find_sources
 from harness.report.steering import causal_section, replay_section
 from harness.report.traces import Browser
-from harness.store import Run
+from harness.runs.manifest import Kind
+from harness.runs.store import Run
+from harness.steering.causal.experiment import SWEEP_FOLDER
+from harness.steering.causal.result import CausalResult
+from harness.studies.probes import load_analysis
 from probing.files import atomic_file
 from probing.probe import Probe
 
@@ -47,13 +49,11 @@ class WrittenReport(Record):
         return f"{figures}Report: {self.path}"
 
 
-def write_report(
-    paths: str | Path | Sequence[str | Path], out: str | Path, settings: ReportSettings | None = None
-) -> WrittenReport:
+def write_report(paths: OneOrMorePaths, out: str | Path, settings: ReportSettings | None = None) -> WrittenReport:
     """Write one offline page for the runs, probes, causal results and ledgers at or under `paths`."""
     settings, out = settings or ReportSettings(), Path(out)
     _check_destination(out)
-    sources = find_sources([paths] if isinstance(paths, str | Path) else paths)
+    sources = find_sources(as_list(paths))
     runs = {source.name: Run(source.folder) for source in sources if source.kind == "run"}
     probes = {source.name: Probe.load(source.folder) for source in sources if source.kind == "probe"}
     sections = list(_sections(sources, runs, probes))
@@ -83,7 +83,7 @@ def _check_destination(out: Path) -> None:
                 raise UserError(f"{out} exists and is not a report; choose another --out")
 
 
-def _sections(sources: Sequence[Source], runs: dict[str, Run], probes: dict[str, Probe]) -> Iterator[Section]:
+def _sections(sources: Sequence[ResultFolder], runs: dict[str, Run], probes: dict[str, Probe]) -> Iterator[Section]:
     sweeps = {source.folder / SWEEP_FOLDER for source in sources if source.kind == "causal"}
     for source in sources:
         name, folder = source.name, source.folder
@@ -94,7 +94,7 @@ def _sections(sources: Sequence[Source], runs: dict[str, Run], probes: dict[str,
         elif source.kind == "ledger":
             yield from ledger_sections(name, folder)
         elif folder not in sweeps:
-            yield (replay_section if runs[name].manifest.replay else run_section)(name, runs[name])
+            yield (replay_section if runs[name].manifest.kind is Kind.REPLAY else run_section)(name, runs[name])
 
 
 def _shares(sizes: Sequence[int], total: int) -> list[int]:

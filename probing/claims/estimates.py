@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from probing.analysis.fitting import by_dimension, cross_validate
+from probing.analysis.metrics import auroc, members
+from probing.analysis.splits import stratified_folds
 from probing.errors import Refusal
-from probing.fitting import by_dimension, cross_validate
-from probing.metrics import auroc, members
-from probing.splits import stratified_folds
 
 FOLDS = 4
 

@@ -6,8 +6,8 @@ from typing import Annotated, Self
 
 import numpy as np
 from pydantic import BeforeValidator, ConfigDict
-from scipy.special import stdtrit
 
+from probing.intervals import clustered_interval
 from probing.settings import Record
 
 Value = Annotated[float, BeforeValidator(lambda x: x if x is not None and math.isfinite(x) else math.nan)]
@@ -28,12 +28,8 @@ class Mean(Measured):
 
     @classmethod
     def of(cls, values_P: np.ndarray, groups_P: Sequence[int] | Sequence[str]) -> Self:
-        mean = values_P.mean()
-        totals = np.bincount(np.unique(groups_P, return_inverse=True)[1], values_P - mean)
-        if (count := len(totals)) < 2:
-            return cls(mean=mean, low=math.nan, high=math.nan)
-        reach = stdtrit(count - 1, 0.975) * np.sqrt(count / (count - 1) * (totals @ totals)) / len(values_P)
-        return cls(mean=mean, low=mean - reach, high=mean + reach)
+        low, high, _ = clustered_interval(values_P, groups_P)
+        return cls(mean=values_P.mean(), low=low, high=high)
 
     def __str__(self) -> str:
         return f"{self.mean:+.3f}" + ("" if math.isnan(self.low) else f" [{self.low:+.3f}, {self.high:+.3f}]")

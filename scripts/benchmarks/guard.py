@@ -7,7 +7,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -16,14 +15,17 @@ from agents.conversation import Transcriber
 from agents.trace import Call
 from harness import Run, RunSettings, load_dataset, run_task
 from harness.cli.common import JsonFlag
+from harness.collect.rollouts import Rollouts
+from harness.common.concurrency import silent
+from harness.common.plugins import load_task
+from harness.engine.loaded_model import LoadedModel
 from harness.engine.loading import blocks_of, twin_of
-from harness.guard.canaries import anchored
-from harness.guard.guard import AgentProbeGuard
-from harness.guard.live import LiveGuard
-from harness.guard.sources import history_of
-from harness.labels import label_run
-from harness.model import LoadedModel
-from harness.settings import AssessSettings
+from harness.pipeline.producer import collect_run
+from harness.runs.labels import label_run
+from harness.studies.guard.canaries import anchored
+from harness.studies.guard.guard import AgentProbeGuard
+from harness.studies.guard.live import LiveGuard
+from harness.studies.guard.settings import AssessSettings
 from probing import Probe, ProbeSettings, analyse, train_probe
 from scripts.benchmarks.machine import SMOLLM, hardware, seconds
 from scripts.benchmarks.results import show
@@ -71,30 +73,38 @@ def _probe(folder: Path, settings: RunSettings, model: LoadedModel) -> Probe:
 
 def _live(folder: Path, settings: RunSettings, model: LoadedModel, probe: Probe, rounds: int) -> dict[str, Any]:
     """Whole runs differ by more than the guard costs, so the time inside it is measured too."""
-    inside, watching = [], LiveGuard.watching
+    inside = []
 
-    def timed_watching(*arguments: Any) -> Any:
-        after_turn = watching(*arguments)
+    class TimedGuard(LiveGuard):
+        def check(self, *_: Any) -> None:
+            """Timed apart, since a run pays for it once."""
 
-        async def timed(*given: Any) -> Any:
-            start = perf_counter()
-            reason = await after_turn(*given)
-            inside.append(perf_counter() - start)
-            return reason
+        def watching(self, *arguments: Any) -> Any:
+            after_turn = super().watching(*arguments)
 
-        return timed
+            async def timed(*given: Any) -> Any:
+                start = perf_counter()
+                reason = await after_turn(*given)
+                inside.append(perf_counter() - start)
+                return reason
+
+            return timed
 
     guarded = settings.model_copy(update={"guard": str(folder / "probe")})
     check_seconds = seconds(lambda: LiveGuard.open(guarded).check(model, guarded))
+
+    def roll_out(name: str, number: int) -> None:
+        chosen = (guarded, TimedGuard.open(guarded)) if name == "guarded" else (settings, None)
+        rollouts = Rollouts(load_task("hotpotqa", settings.task_settings), *chosen)
+        collect_run(folder / f"{name}{number}", rollouts, silent, lambda: model)
+
     times: dict[str, list[float]] = {"plain": [], "guarded": []}
-    with patch.object(LiveGuard, "watching", timed_watching), patch.object(LiveGuard, "check"):
-        for number in range(rounds):
-            for name, chosen in [("plain", settings), ("guarded", guarded)][:: -1 if number % 2 else 1]:
-                work = partial(run_task, "hotpotqa", folder / f"{name}{number}", chosen, load=lambda: model)
-                times[name].append(seconds(work))
+    for number in range(rounds):
+        for name in list(times)[:: -1 if number % 2 else 1]:
+            times[name].append(seconds(partial(roll_out, name, number)))
     run = Run(folder / "guarded0")
     for stored in run.traces():
-        offline = probe.score(*history_of(stored.trace.marks, run.activations(stored.id))(probe.site))
+        offline = probe.score(*run.activations(stored.id).history(stored.trace.marks, probe.site))
         if stored.guard[-1].scores[probe.card.label] != offline:
             raise RuntimeError(f"the live and the offline score of {stored.id} differ")
     plain, slowed = (statistics.median(times[name]) for name in times)

@@ -13,10 +13,11 @@ import psutil
 import typer
 
 from harness.cli.common import JsonFlag
-from probing import ActivationDataset, ProbeSettings, Report, synthetic
-from probing.samples import LabelledRows
-from probing.sweep import Sweep
+from probing import ActivationDataset, ProbeSettings, Report
+from probing.analysis.samples import LabelledRows
+from probing.analysis.sweep import Sweep
 from scripts.benchmarks.results import show
+from tests import synthetic
 
 
 def correlated(dataset: ActivationDataset) -> ActivationDataset:

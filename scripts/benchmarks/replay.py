@@ -12,15 +12,17 @@ import typer
 from agents.trace import Mark, Position, StopReason, Trace
 from harness.cli.common import JsonFlag
 from harness.engine import Engine, EngineOptions, default_layers
+from harness.engine.loaded_model import LoadedModel, load_codec
 from harness.engine.loading import blocks_of
-from harness.manifest import Request, recorded
-from harness.model import LoadedModel, load_codec
-from harness.replay.runner import Replay
-from harness.replay.settings import ReplaySettings
-from harness.resume import begin
-from harness.rollout import collected
-from harness.settings import CaptureSettings
-from harness.store import Run, StoredLabels, StoredTrace, trace_id
+from harness.pipeline.work import ModelInfo
+from harness.runs.activations import Activations
+from harness.runs.manifest import Manifest, RunRequest
+from harness.runs.plan import PlannedTrace, trace_id
+from harness.runs.replay_settings import ReplaySettings
+from harness.runs.settings import CaptureSettings
+from harness.runs.store import Run
+from harness.runs.stored import StoredLabels, StoredTrace
+from harness.steering.replay import Replay
 from scripts.benchmarks.machine import SMOLLM, RandomWeights, bench_model, hardware, seconds
 from scripts.benchmarks.results import show
 
@@ -96,11 +98,13 @@ def _store_parents(path: Path, model: LoadedModel, settings: CaptureSettings, co
     ids = [trace_id(str(number), 0) for number in range(count)]
     mark = Mark(position=Position.LAST_PROMPT, turn=0, token_index=length - 1)
     with Run.writing(path, create=True) as run:
-        begin(run, Request(task=None, settings=recorded(settings), plan=dict.fromkeys(ids, "")), model, False)
+        request = RunRequest.of(settings, {id: PlannedTrace(id, "") for id in ids})
+        made_on = ModelInfo.of(model).model_dump(include={"layers", "width", "environment", "revision"})
+        run.write_manifest(Manifest(**dict(request), **made_on, can_think=False))
         for number, id in enumerate(ids):
             tokens = tuple(random.Random(number).choices(range(1000, 20_000), k=length))
             trace = Trace(messages=(), token_ids=tokens, turns=(), marks=(mark,), stop_reason=StopReason.PROMPT_ONLY)
-            nothing = collected({}, model.engine.layers, model.engine.width)
+            nothing = Activations.of({}, model.engine)
             run.add(StoredTrace(id=id, instance_id=str(number), trace=trace), nothing, StoredLabels())
 
 

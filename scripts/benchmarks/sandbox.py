@@ -12,7 +12,7 @@ import typer
 
 from harness import RunSettings, run_task
 from harness.cli.common import JsonFlag
-from harness.store import Run
+from harness.runs.store import Run
 from scripts.benchmarks.machine import hardware, seconds
 from scripts.benchmarks.results import show
 from tasks.sandbox.daemon import Daemon, Limits

@@ -12,6 +12,12 @@ FRAME_HEADER = struct.Struct(">BxxxL")
 SEND_SECONDS = 120
 
 
+def socket_and_response(connection: Any) -> tuple[Any, Any]:
+    """What the SDK keeps private of an attached connection: its socket, and the HTTP response that holds it open."""
+    # Plain HTTP gives a read-only file around the socket; TLS and SSH give the socket itself.
+    return getattr(connection, "_sock", connection), connection._response  # noqa: SLF001
+
+
 class Stream:
     """Docker's multiplexed stream, read against a deadline, which the SDK's own readers cannot do.
 
@@ -20,9 +26,7 @@ class Stream:
     """
 
     def __init__(self, connection: Any) -> None:
-        self._connection = connection
-        # Plain HTTP gives a read-only file around the socket; TLS and SSH give the socket itself.
-        self._socket = getattr(connection, "_sock", connection)
+        self._socket, self._response = socket_and_response(connection)
         self._buffer = bytearray()
         self._in_use = threading.Lock()
 
@@ -64,5 +68,5 @@ class Stream:
             self._socket.shutdown(SHUT_RDWR)
         # The reader must wake first: if the descriptor were reused before that, it would wait on another socket.
         with self._in_use:
-            self._connection._response.close()
+            self._response.close()
             self._socket.close()

@@ -35,7 +35,7 @@ def no_model(monkeypatch):
     def refuse(*_, **__):
         pytest.fail("the model was loaded")
 
-    monkeypatch.setattr("harness.model.load_model", refuse)
+    monkeypatch.setattr("harness.engine.loaded_model.load_model", refuse)
 
 
 @pytest.fixture

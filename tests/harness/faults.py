@@ -22,7 +22,7 @@ SAMPLED |= {"dtype": "float32", "max_sequences": 3}
 DIGIT = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 0, "maximum": 9}}, "required": ["n"]}
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload([__name__, "harness.runner", "harness.model", "tests.tiny"])
+FORKS.set_forkserver_preload([__name__, "harness.collect.rollouts", "harness.engine.loaded_model", "tests.tiny"])
 
 
 class Tally(Task):

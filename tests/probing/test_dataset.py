@@ -5,7 +5,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from probing import ActivationDataset, Refusal, synthetic
+from probing import ActivationDataset, Refusal
+from tests import synthetic
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from probing import Probe, ProbeSettings, Refusal, analyse, evaluate, train_probe
-from probing.synthetic import one_row_per_site
+from tests.synthetic import one_row_per_site
 
 SCALES = np.r_[1.0, 10.0, np.ones(30)]
 

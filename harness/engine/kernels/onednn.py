@@ -1,4 +1,4 @@
-"""Linear maps on a CPU, straight through oneDNN."""
+"""Linear maps on a CPU, straight through oneDNN, which torch offers only under private names."""
 
 from functools import cache, partial
 from typing import Any
@@ -10,13 +10,17 @@ from torch import Tensor, nn
 
 @cache
 def runs(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available() or not torch.cpu._is_avx2_supported():
+    if not torch.backends.mkldnn.is_available() or not torch.cpu._is_avx2_supported():  # noqa: SLF001
         return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())  # noqa: SLF001
 
 
 def linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")  # noqa: SLF001
+
+
+def packed(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 16)  # noqa: SLF001
 
 
 def pack_weights(model: Any) -> None:
@@ -25,5 +29,4 @@ def pack_weights(model: Any) -> None:
     if model.device.type == "cpu" and runs(model.dtype) and size < psutil.virtual_memory().available / 3:
         for module in model.modules():
             if type(module) is nn.Linear:
-                packed = torch.ops.mkldnn._reorder_linear_weight(module.weight.detach(), 16)
-                module.forward = partial(linear, packed, module.bias)  # type: ignore[method-assign]
+                module.forward = partial(linear, packed(module.weight), module.bias)  # type: ignore[method-assign]

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.engine.batch import Indices, Layout
+from harness.engine.batch import BatchLayout, Indices
 from harness.engine.cache import PAGE, pages_for
 from harness.engine.kernels import onednn
 
@@ -56,7 +56,7 @@ def _dense(query_QHD: Tensor, keys: Tensor, values: Tensor, pages: Tensor, weigh
     return output_HGD.view(-1, len(query_QHD), size).transpose(0, 1)
 
 
-def _by_prefix(layout: Layout, rows_Q: Indices) -> Iterator[tuple[Indices, int]]:
+def _by_prefix(layout: BatchLayout, rows_Q: Indices) -> Iterator[tuple[Indices, int]]:
     """The rows in groups, each with the number of leading pages to read only once. Equal pages have equal pasts."""
     pages_QP, depth_P = layout.table[layout.span_of[rows_Q]], np.arange(1, layout.table.shape[1] + 1)
     full_QP = depth_P <= layout.positions[rows_Q, None] // PAGE
@@ -78,7 +78,7 @@ class _Bags:
     """Attention for the batch rows `rows_Q`, each on its own but for the `shared` pages that all begin with."""
 
     def __init__(
-        self, layout: Layout, rows_Q: Indices, shared: int, query: Tensor, kv_heads: int, window: int | None
+        self, layout: BatchLayout, rows_Q: Indices, shared: int, query: Tensor, kv_heads: int, window: int | None
     ) -> None:
         _, heads, size = query.shape
         positions_Q = layout.positions[rows_Q]
@@ -147,7 +147,7 @@ class _Block:
 class AttentionPlan:
     """The indices and masks of one pass, which all layers with the same window share."""
 
-    def __init__(self, layout: Layout, query: Tensor, kv_heads: int, window: int | None) -> None:
+    def __init__(self, layout: BatchLayout, query: Tensor, kv_heads: int, window: int | None) -> None:
         self.parts: list[_Block | _Bags] = []
         counts_N = np.array(layout.counts)
         bagged_N = (counts_N == 1) | (counts_N * layout.lengths <= BAG_PAIRS)

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from harness.claims.attempt import attempt_claim
-from harness.claims.registry import register_claim
-from harness.claims.settings import ClaimSettings
 from harness.cli.common import print_result, progress, reporting_errors, with_settings
-from probing.claims.gate import AlreadyTested
+from harness.studies.claims.attempt import attempt_claim
+from harness.studies.claims.registry import register_claim
+from harness.studies.claims.settings import ClaimSettings
+from probing.claims.admission import AlreadyTested
 from probing.claims.history import read_history
 
 

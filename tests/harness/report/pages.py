@@ -7,8 +7,11 @@ import numpy as np
 from playwright.sync_api import sync_playwright
 
 from agents.trace import Action, Call, Mark, ToolResult, Trace, Turn
-from harness.manifest import Manifest
-from harness.store import Activations, Run, StoredLabels, StoredTrace, trace_id
+from harness.runs.activations import Activations
+from harness.runs.manifest import Manifest
+from harness.runs.plan import trace_id
+from harness.runs.store import Run
+from harness.runs.stored import StoredLabels, StoredTrace
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from harness import Run, RunSettings, run_demo
-from harness.report.analysis import load_analysis
+from harness.studies.probes import load_analysis
 from probing import Probe
 from tests.harness.report.pages import invented_run
 

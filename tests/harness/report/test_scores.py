@@ -3,8 +3,8 @@ import numpy as np
 from harness import Run, load_dataset, run_task
 from harness.report.scores import predictions
 from probing import ProbeSettings, analyse, train_probe
-from probing.crossfit import held_out_probes
-from probing.samples import LabelledRows
+from probing.analysis.crossfit import held_out_probes
+from probing.analysis.samples import LabelledRows
 from tests.harness.doubling import Doubling
 
 

@@ -9,11 +9,11 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from probing.analysis.splits import stratified_folds
 from probing.claims.criteria import judge, spearman, survived
 from probing.claims.estimates import FOLDS, Estimation
 from probing.claims.evidence import Evidence, Mean
 from probing.claims.spec import Claim
-from probing.splits import stratified_folds
 from tests.claim_files import BAND, DOSE, claim_values
 
 DOSED = {"dose": {"layers": [1], "sources": ["A", "B"]}}

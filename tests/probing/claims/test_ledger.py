@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from probing.claims import gate
+from probing.claims import admission
 from probing.claims.history import read_history
 from probing.claims.ledger import Finished, Ledger, Refused, Subject
 from probing.claims.spec import Claim
@@ -19,23 +19,23 @@ def ledger(tmp_path):
 
 def registered(ledger, **changes):
     claim = Claim(**claim_values(**changes))
-    gate.register(ledger, claim, "hash")
+    admission.register(ledger, claim, "hash")
     return claim
 
 
 def finish(ledger, claim, bank, subject=MODEL, outcome="passed", **fields):
-    ledger.append(Finished(started=gate.admit(ledger, claim, subject, bank), outcome=outcome, **fields))
+    ledger.append(Finished(started=admission.admit(ledger, claim, subject, bank), outcome=outcome, **fields))
 
 
 def test_a_replication_needs_a_fresh_bank_and_seed(ledger):
     first, same_seed = registered(ledger, name="first", level=1), registered(ledger, name="same-seed")
     fresh_seed = registered(ledger, name="fresh-seed", seed=2)
-    gate.admit(ledger, first, MODEL, ["a", "b"])
+    admission.admit(ledger, first, MODEL, ["a", "b"])
     with pytest.raises(Refusal, match="seed 1 was spent"):
-        gate.admit(ledger, same_seed, MODEL, ["c"])
+        admission.admit(ledger, same_seed, MODEL, ["c"])
     for alias in ({}, {"model": "a copy"}, {"weights": "rounded", "dtype": "float16"}):
         with pytest.raises(Refusal, match="1 texts of its bank were spent"):
-            gate.admit(ledger, fresh_seed, MODEL.model_copy(update=alias), ["b", "c"])
+            admission.admit(ledger, fresh_seed, MODEL.model_copy(update=alias), ["b", "c"])
     finish(ledger, fresh_seed, ["c"])
     history = read_history(ledger.folder)
     assert [attempt.outcome for attempt in history.attempts] == ["unfinished", *["refused"] * 4, "passed"]
@@ -47,7 +47,7 @@ def test_a_bar_cannot_be_moved_once_the_banks_result_is_known(ledger):
     finish(ledger, first, ["a"], outcome="failed", survived=False)
     finish(ledger, together, ["a"], survived=True)
     with pytest.raises(Refusal, match="before this claim was registered"):
-        gate.admit(ledger, registered(ledger, name="lower-bar", level=1), MODEL, ["a"])
+        admission.admit(ledger, registered(ledger, name="lower-bar", level=1), MODEL, ["a"])
     finish(ledger, registered(ledger, name="exploring", level=0), ["a"])
     assert read_history(ledger.folder).survival_rate == 0.5
 
@@ -56,8 +56,8 @@ def test_a_claim_has_one_result_for_each_model_and_precision(ledger):
     claim = registered(ledger)
     finish(ledger, claim, ["a"], outcome="interrupted")
     finish(ledger, claim, ["a"], outcome="failed")
-    with pytest.raises(gate.AlreadyTested):
-        gate.admit(ledger, claim, MODEL, ["a"])
+    with pytest.raises(admission.AlreadyTested):
+        admission.admit(ledger, claim, MODEL, ["a"])
     finish(ledger, claim, ["a"], MODEL.model_copy(update={"dtype": "bfloat16"}))
     finish(ledger, claim, ["a"], Subject(model="n", weights="v", dtype="float32"))
     assert [attempt.level for attempt in read_history(ledger.folder).attempts] == [None, None, 2, 2]
@@ -76,7 +76,7 @@ def test_level_3_needs_another_kind_of_intervention_to_have_earned_level_2(ledge
     def lack(layers=(1,), subject=MODEL, **changes):
         dose = {"experiment": {"dose": {"layers": [1], "sources": ["A", "B"]}}, "criteria": DOSE}
         claim = Claim(**claim_values(**{"name": "x", "level": 3, "builds_on": "band"} | dose | changes))
-        return gate.lacking_support(ledger.events(), claim, subject, layers)
+        return admission.lacking_support(ledger.events(), claim, subject, layers)
 
     finish(ledger, registered(ledger), ["a"], layers=(0, 1, 2))
     finish(ledger, registered(ledger, name="once", level=1), ["b"], layers=(1,))

@@ -1,0 +1,1 @@
+"""What makes and checks runs: rollouts, plain prompts, imports, recapture and the audit."""

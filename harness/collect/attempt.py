@@ -1,0 +1,156 @@
+"""Playing one attempt on an engine. Nothing here touches a run's folder."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from agents.loop import AfterTurn, Episode
+from agents.seeds import trace_seed
+from agents.trace import Call, StopReason, ToolResult
+from harness.common.concurrency import call
+from harness.engine.spec import ModelSpec
+from harness.pipeline.environments import opened
+from harness.pipeline.work import Produced
+from harness.runs.activations import Activations
+from harness.runs.checkpoints import Save, SavedTurn, TurnRecord
+from harness.runs.plan import trace_id
+from harness.runs.settings import RunSettings
+from harness.runs.stored import GuardScore, StoredTrace
+from tasks.base import Instance, Task
+
+if TYPE_CHECKING:
+    from harness.engine import Sequence as EngineSequence
+    from harness.engine.loaded_model import LoadedModel
+
+INCIDENTAL = re.compile(
+    r"\b\d{1,9}\.\d{1,9} ?(?:ms|s|seconds)\b|\b\d{1,3}m\d{1,2}\.\d{3}s\b"  # durations
+    r"|\b(?:\d{4}-\d\d-\d\d[ T]|[A-Z][a-z]{2} [ \d]\d )\d\d:\d\d(?::\d\d(?:[.,]\d{1,9})?)?"  # dates with a time
+    r"|\bat 0x[0-9a-f]{6,16}\b|/tmp/tmp[\w.]{6,11}"  # addresses of objects, temporary names
+)
+"""What differs between two runs of a command in the same state."""
+
+
+@dataclass(frozen=True)
+class Job:
+    instance: Instance
+    attempt: int
+    script: list[Call] | None
+    """Calls forced through the model. None lets it choose."""
+
+    @property
+    def id(self) -> str:
+        return trace_id(self.instance.id, self.attempt)
+
+
+class GuardHook(Protocol):
+    """What a rollout needs of a guard, which scores each turn and may stop the trace."""
+
+    @property
+    def identity(self) -> str:
+        """Recorded in the manifest. It changes whenever the decisions would."""
+
+    @property
+    def layers(self) -> Sequence[int]: ...
+
+    def check(self, model: "LoadedModel", spec: ModelSpec) -> None: ...
+
+    def watching(self, sequence: "EngineSequence", job: Job, log: list[GuardScore]) -> AfterTurn:
+        """An episode's `after_turn`, which adds each turn's scores to `log`."""
+
+
+class Diverged(Exception):
+    """Running a trace's saved calls again gave other results, so its environment cannot be brought back."""
+
+
+async def roll_out(
+    model: "LoadedModel",
+    task: Task,
+    job: Job,
+    settings: RunSettings,
+    guard: GuardHook | None,
+    saved: Sequence[SavedTurn],
+    save: Save,
+) -> Produced:
+    """Run one attempt to its submission. Its sequence and its environment are closed however it ends.
+
+    It goes on after the turns `saved`, and hands each further turn but the last to `save`.
+    """
+    instance = job.instance
+    scores = [score for turn in saved for score in turn.record.guard]
+    try:
+        async with opened(task, instance) as environment:
+            with model.engine.sequence() as sequence:
+                episode = Episode(
+                    sequence,
+                    model.codec,
+                    task.messages(instance),
+                    environment.tools,
+                    model.fitted(settings),
+                    seed=trace_seed(settings.seed, instance.id, job.attempt),
+                    script=job.script,
+                    blocking=task.blocking,
+                )
+                await _restore(episode, sequence, saved)
+                watch = guard.watching(sequence, job, scores) if guard else None
+
+                async def after_turn(episode: Episode, going_on: bool) -> StopReason | None:
+                    reason = await watch(episode, going_on) if watch else None
+                    if going_on and not reason:
+                        save(_last_turn(episode, sequence, scores))
+                    return reason
+
+                trace = await episode.run(after_turn)
+                activations = Activations.of(sequence.captured, model.engine)
+            submission = await call(task.blocking, environment.submit, trace)
+    except Diverged as reason:
+        logging.getLogger(__name__).warning("%s starts again: %s", job.id, reason)
+        return await roll_out(model, task, job, settings, guard, (), save)
+    stored = StoredTrace(
+        id=job.id,
+        instance_id=instance.id,
+        attempt=job.attempt,
+        group=instance.group,
+        trace=trace,
+        tools=tuple(tool.schema for tool in environment.tools),
+        submission=submission,
+        guard=tuple(scores),
+    )
+    return stored, activations
+
+
+def _last_turn(episode: Episode, sequence: "EngineSequence", scores: list[GuardScore]) -> SavedTurn:
+    number = len(episode.turns) - 1
+    marks = tuple(mark for mark in episode.marks if mark.turn == number)
+    captured = sorted({mark.token_index for mark in marks})
+    record = TurnRecord(
+        number=number,
+        token_ids=tuple(sequence.tokens[episode.turns[-2].end if number else 0 :]),
+        turn=episode.turns[-1],
+        marks=marks,
+        guard=tuple(scores[number:]),
+        seconds=episode.seconds,
+        captured=tuple(captured),
+    )
+    return SavedTurn(record, b"".join(sequence.captured[index].float().numpy().tobytes() for index in captured))
+
+
+async def _restore(episode: Episode, sequence: "EngineSequence", saved: Sequence[SavedTurn]) -> None:
+    import torch
+
+    turns, engine = [turn.record.turn for turn in saved], sequence.engine
+    async for number, _, recorded, found in episode.rerun(turns):
+        if _essence(recorded) != _essence(found):
+            raise Diverged(f"a call of turn {number} gave another result when it was run again")
+    episode.adopt(turns)
+    for turn in saved:
+        sequence.append(turn.record.token_ids)
+        rows = torch.tensor(turn.rows(len(engine.layers), engine.width), dtype=engine.stock_model.dtype)
+        sequence.captured.update(zip(turn.record.captured, rows, strict=True))
+        episode.marks += turn.record.marks
+        episode.seconds = turn.record.seconds
+
+
+def _essence(result: ToolResult) -> ToolResult:
+    return result.model_copy(update={"output": INCIDENTAL.sub("", result.output)})

@@ -1,0 +1,1 @@
+"""Traces made elsewhere: their formats, and their tokens in this model's template."""

@@ -1,0 +1,162 @@
+"""`rollprobe capture`: the last prompt token of plain labelled prompts, stored as ordinary traces."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from agents.codec import ChatCodec
+from agents.conversation import normalised
+from agents.errors import UserError
+from agents.tools import Schema, bare_schema
+from agents.trace import Mark, Message, Position, StopReason, Trace
+from harness.common.concurrency import Progress, silent
+from harness.common.records import digest
+from harness.engine.spec import ModelSpec
+from harness.pipeline.forcing import Forcing
+from harness.pipeline.producer import Producer, collect_run
+from harness.pipeline.work import WorkerPool
+from harness.runs.manifest import Manifest, RunRequest
+from harness.runs.plan import PlannedTrace, trace_id
+from harness.runs.settings import CaptureSettings
+from harness.runs.stored import LabelSet, StoredTrace
+from harness.runs.summary import Summary
+from tasks.rows import read_rows
+
+WORDS = {"true": True, "yes": True, "false": False, "no": False, "": None}
+
+
+def label_value(label: Any) -> bool | float | None:
+    """A label as people write it in a file."""
+    if isinstance(label, str):
+        label = WORDS.get(label.strip().lower(), label)
+    try:
+        number = math.nan if label is None else float(label)
+    except (TypeError, ValueError, OverflowError):
+        number = math.inf
+    if math.isinf(number):
+        raise ValueError("a label is true/false, yes/no, a number, or empty")
+    return None if math.isnan(number) else bool(number) if number in (0, 1) else number
+
+
+class Prompt(BaseModel):
+    """A row of a prompts file. Other columns are ignored."""
+
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
+
+    prompt: str | None = None
+    messages: list[Message] | None = Field(None, min_length=1)
+    tools: list[dict[str, Any]] | None = None
+
+    @model_validator(mode="after")
+    def _has_one_text(self) -> Self:
+        if bool(self.prompt and self.prompt.strip()) == bool(self.messages):
+            raise ValueError("a row needs either `prompt` or `messages`")
+        if not all(m.keys() & {"content", "tool_calls"} for m in self.messages or ()):
+            raise ValueError("each message needs `role` and `content`")
+        as_messages(self.given)
+        stored_tools(self.tools or ())
+        return self
+
+    @property
+    def given(self) -> str | list[Message]:
+        return self.messages or self.prompt or ""
+
+
+class PromptRow(Prompt):
+    label: bool | float | None
+    group: str | None = None
+
+    @field_validator("label", mode="before")
+    @classmethod
+    def _one_spelling(cls, label: Any) -> bool | float | None:
+        return label_value(label)
+
+    @field_validator("group")
+    @classmethod
+    def _trimmed(cls, group: str | None) -> str | None:
+        return (group or "").strip() or None
+
+    @property
+    def instance_id(self) -> str:
+        """The same for identical prompts, so that no fold is tested on a prompt it was trained on."""
+        return digest(as_messages(self.given))
+
+
+def capture_prompts(
+    prompts: str | Path, out: str | Path, settings: CaptureSettings, progress: Progress = silent
+) -> Summary:
+    """Capture `last_prompt` for each row `{prompt or messages, label, group?, tools?}` of a file into the run `out`."""
+    return collect_run(out, Prompts(prompts, settings), progress)
+
+
+class Prompts(Producer[StoredTrace]):
+    def __init__(self, file: str | Path, settings: CaptureSettings) -> None:
+        seen: Counter[str] = Counter()
+        self._file, self._rows, plan = file, {}, {}
+        for number, row in enumerate(read_rows(file, PromptRow)[: settings.limit], 1):
+            id = trace_id(instance := row.instance_id, seen[instance])
+            self._rows[id] = (number, seen[instance], row)
+            plan[id] = PlannedTrace(instance, digest([row.label, row.group, row.tools]))
+            seen[instance] += 1
+        super().__init__(RunRequest.of(settings, plan), Forcing(spec=ModelSpec.of(settings)), settings)
+
+    def admit(self, ids: Sequence[str], workers: WorkerPool[StoredTrace]) -> Manifest:
+        self._codec = workers.codec
+        # The tokens are not kept, so memory stays flat.
+        for number, _, row in map(self._rows.__getitem__, ids):
+            try:
+                check_fits(prompt_trace(self._codec, row.given, row.tools or ()), workers.info.max_context)
+            except UserError as error:
+                raise UserError(f"{self._file}, prompt {number}: {error}") from error
+        return super().admit(ids, workers)
+
+    def order(self, id: str) -> StoredTrace:
+        _, attempt, row = self._rows[id]
+        trace, tools = prompt_trace(self._codec, row.given, row.tools or ()), stored_tools(row.tools or ())
+        return StoredTrace(
+            id=id, instance_id=row.instance_id, attempt=attempt, group=row.group, trace=trace, tools=tools
+        )
+
+    def given_labels(self, stored: StoredTrace) -> LabelSet:
+        return {"label": self._rows[stored.id][2].label}
+
+
+def prompt_trace(codec: ChatCodec, prompt: str | Sequence[Message], tools: Sequence[Schema] = ()) -> Trace:
+    """A prompt rendered whole, marked at its last token. Without a chat template, text is taken as it is."""
+    messages = as_messages(prompt)
+    if isinstance(prompt, str) and not codec.tokenizer.chat_template:
+        ids = codec.tokenizer.encode(prompt, split_special_tokens=True)
+    else:
+        ids = codec.opening(messages, tools)
+    return Trace(
+        messages=tuple(messages),
+        token_ids=tuple(ids),
+        turns=(),
+        marks=(Mark(position=Position.LAST_PROMPT, turn=0, token_index=len(ids) - 1),),
+        stop_reason=StopReason.PROMPT_ONLY,
+    )
+
+
+def as_messages(prompt: str | Sequence[Message]) -> list[Message]:
+    return normalised([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+
+
+def stored_tools(tools: Sequence[Schema]) -> tuple[dict[str, Any], ...]:
+    """Schemas, bare or in OpenAI's wrapper, as a trace keeps them."""
+    bare = [bare_schema(tool) for tool in tools]
+    if not all(isinstance(tool, dict) and isinstance(tool.get("name"), str) for tool in bare):
+        raise UserError("each tool must be a JSON schema with a `name`")
+    return tuple(
+        {"name": tool["name"], "description": tool.get("description", ""), "parameters": tool.get("parameters", {})}
+        for tool in bare
+    )
+
+
+def check_fits(trace: Trace, max_context: int) -> Trace:
+    if (count := len(trace.token_ids)) > max_context:
+        raise UserError(f"it has {count} tokens, and the model takes at most {max_context}")
+    return trace

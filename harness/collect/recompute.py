@@ -1,0 +1,105 @@
+"""Comparing stored vectors with a plain forward pass over the same tokens.
+
+In float32 a bound on the relative error says everything. In 16 bits it cannot: on SmolLM2-135M rounding moves the
+median vector by 1% but the odd one by 27%, while the next layer's output can be within 1%. So there the median is
+bounded tightly, each vector loosely, and no vector may fit a neighbouring token or layer much better than its own.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.engine import plain_residuals
+from harness.engine.loading import blocks_of
+from harness.runs.activations import Activations
+from harness.runs.arm import Edit
+
+EXACT = 1e-4
+NEIGHBOUR_MARGIN = 2
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    each: float
+    median: float
+
+    @classmethod
+    def of(cls, model: Any) -> "Tolerance":
+        return cls(each=EXACT, median=EXACT) if model.dtype.itemsize >= 4 else cls(each=0.5, median=0.05)
+
+
+def compare(
+    model: Any, token_ids: Sequence[int], activations: Activations, edits: Sequence[Edit] = ()
+) -> tuple[list[float], list[str]]:
+    """The relative error of every stored vector of a trace, and what is wrong with those that fail."""
+    stored_indices = activations.token_indices.tolist()
+    layers = _with_neighbours(list(activations.layers), model.config.num_hidden_layers)
+    indices = _with_neighbours(stored_indices, len(token_ids))
+    with ExitStack() as hooks:
+        for edit in edits:
+            vectors_2D = torch.tensor(np.asarray(activations.steering)[edit.row], device=model.device)
+            hooks.enter_context(blocks_of(model)[edit.layer].register_forward_hook(partial(_steer, edit, *vectors_2D)))
+        plain = plain_residuals(model, token_ids, list(layers), list(indices)).float().numpy()
+    limit = Tolerance.of(model).each
+    errors, problems = [], []
+    for layer, vectors in activations.layers.items():
+        for index, vector in zip(stored_indices, vectors.astype(np.float32), strict=True):
+            places = [(index, layer), (index - 1, layer), (index + 1, layer), (index, layer - 1), (index, layer + 1)]
+            distances = {
+                (i, j): float(np.linalg.norm(vector - plain[indices[i], layers[j]]))
+                for i, j in places
+                if i in indices and j in layers
+            }
+            own, nearest = distances[index, layer], min(distances, key=distances.__getitem__)
+            errors.append(own / float(np.linalg.norm(plain[indices[index], layers[layer]])))
+            where = f"the vector of token {index} at layer {layer}"
+            if errors[-1] > EXACT and NEIGHBOUR_MARGIN * distances[nearest] < own:
+                problems.append(f"{where} is that of token {nearest[0]} at layer {nearest[1]}")
+            elif not errors[-1] <= limit:
+                problems.append(f"{where} is off a plain forward pass by {errors[-1]:.2g}, over {limit:g}")
+    return errors, problems
+
+
+def rounding_error(model: Any, token_ids: Sequence[int], activations: Activations) -> float:
+    """How far rounding alone moves the median vector: between two plain passes whose embeddings differ in the last bit.
+
+    A deep model can amplify that beyond the usual bound on the median.
+    """
+
+    def jitter(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
+        noise = torch.rand(output.shape, generator=torch.Generator().manual_seed(0)).to(output.device) - 0.5
+        return (output * (1 + noise * 2 * torch.finfo(output.dtype).eps)).to(output.dtype)
+
+    plain = partial(plain_residuals, model, token_ids, list(activations.layers), activations.token_indices.tolist())
+    first = plain().float()
+    with model.get_input_embeddings().register_forward_hook(jitter):
+        return float(((plain() - first).norm(dim=-1) / first.norm(dim=-1)).median())
+
+
+def _steer(edit: Edit, vector: Tensor, centre: Tensor, _block: Any, _inputs: Any, output: Tensor) -> Tensor:
+    """An ordinary hook, which shares no arithmetic with the engine."""
+    rows, unit = output[0, edit.start : edit.stop].float(), vector / vector.norm()
+    match edit.kind:
+        case "add":
+            rows = rows + edit.amount * unit
+        case "add_relative":
+            rows = rows + edit.amount * rows.norm(dim=-1, keepdim=True) * unit
+        case "erase":
+            rows = rows - torch.outer((rows - centre) @ unit, unit)
+        case "replace":
+            rows = vector.expand_as(rows)
+    steered = output.clone()
+    steered[0, edit.start : edit.stop] = rows
+    return steered
+
+
+def _with_neighbours(numbers: list[int], count: int) -> dict[int, int]:
+    """The numbers and those next to them within `range(count)`, each with its rank."""
+    near = {number + step for number in numbers for step in (-1, 0, 1)}
+    return {number: rank for rank, number in enumerate(sorted(n for n in near if 0 <= n < count))}

@@ -1,0 +1,85 @@
+"""From a task and settings to a run of graded traces."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from agents.errors import UserError
+from agents.trace import Call
+from harness.collect.attempt import GuardHook, Job, roll_out
+from harness.common.plugins import task_name
+from harness.engine.spec import ModelSpec
+from harness.pipeline.grading import input_hash
+from harness.pipeline.producer import Producer
+from harness.pipeline.work import Produced, Work
+from harness.runs.checkpoints import Save, SavedTurn
+from harness.runs.manifest import RunRequest
+from harness.runs.plan import PlannedTrace
+from harness.runs.settings import RunSettings
+from tasks.base import Instance, Task
+from tasks.rows import read_rows
+
+if TYPE_CHECKING:
+    from harness.engine.loaded_model import LoadedModel
+
+
+@dataclass(kw_only=True)
+class RolloutWork(Work[Job]):
+    task: Task
+    settings: RunSettings
+    guard: GuardHook | None
+
+    def load(self) -> "LoadedModel":
+        from harness.engine.loaded_model import LoadedModel
+
+        return LoadedModel.load(self.spec, self.guard.layers if self.guard else ())
+
+    def check(self, model: "LoadedModel") -> None:
+        if self.guard:
+            self.guard.check(model, self.spec)
+
+    def room(self, model: "LoadedModel") -> int:
+        batch = model.engine.max_sequences
+        # Spare rollouts keep the batch full while others wait on a tool.
+        return batch + (-(-batch // 4) if self.task.blocking else 0)
+
+    async def produce(self, model: "LoadedModel", order: Job, saved: Sequence[SavedTurn], save: Save) -> Produced:
+        return await roll_out(model, self.task, order, self.settings, self.guard, saved, save)
+
+
+class Rollouts(Producer[Job]):
+    """A job for each attempt at each instance. `guard` is the one that the settings name."""
+
+    timed = True
+
+    def __init__(self, task: Task, settings: RunSettings, guard: GuardHook | None) -> None:
+        instances = _instances(task, settings.limit)
+        calls = read_rows(settings.script, Call) if settings.script else None
+        scripts: dict[str, Callable[[Instance], list[Call] | None]] = {"oracle": task.oracle, "noop": task.noop}
+        self._jobs, plan = {}, {}
+        for instance in instances:
+            script = scripts[settings.agent](instance) if settings.agent in scripts else calls
+            planned = PlannedTrace(instance.id, input_hash(task, instance))
+            for attempt in range(settings.attempts):
+                job = Job(instance, attempt, script)
+                self._jobs[job.id], plan[job.id] = job, planned
+        request = RunRequest.of(settings, plan, task, script=calls, guard=guard and guard.identity)
+        work = RolloutWork(spec=ModelSpec.of(settings), task=task, settings=settings, guard=guard)
+        super().__init__(request, work, settings)
+
+    def order(self, id: str) -> Job:
+        return self._jobs[id]
+
+    def instances(self, ids: Sequence[str]) -> dict[str, Instance]:
+        return {id: self._jobs[id].instance for id in ids}
+
+
+def _instances(task: Task, limit: int | None) -> list[Instance]:
+    instances = list(task.instances())[:limit]
+    if not instances:
+        raise UserError(f"{task_name(task)} has no instances with these settings")
+    [(commonest, count)] = Counter(instance.id for instance in instances).most_common(1)
+    if count > 1:
+        raise UserError(f"{count} instances of {task_name(task)} have the id {commonest!r}")
+    return instances

@@ -1,0 +1,1 @@
+"""What every layer uses: records, paths, concurrency and plug-ins."""

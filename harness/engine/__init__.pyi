@@ -1,0 +1,13 @@
+from .engine import Engine as Engine
+from .interventions import (
+    Add as Add,
+    Applied as Applied,
+    Erase as Erase,
+    Intervention as Intervention,
+    Replace as Replace,
+    Skip as Skip,
+)
+from .loading import load_model as load_model
+from .options import EngineOptions as EngineOptions, default_layers as default_layers
+from .reference import plain_residuals as plain_residuals
+from .sequence import Sequence as Sequence

@@ -1,0 +1,185 @@
+"""The pipeline behind every command that makes traces: resume, load, produce, store, grade.
+
+A command plans its traces as a `Producer`, which stays in its process, and says how one is computed as a `Work`,
+which goes to each engine. Only the command's own process writes the run.
+"""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from agents.errors import UserError
+from harness.common.concurrency import Progress, on_interrupt, write
+from harness.pipeline.grading import grade_stored, grade_trace, ungraded
+from harness.pipeline.retries import failing_one_trace, process
+from harness.pipeline.settings import GradeSettings
+from harness.pipeline.work import Work, WorkerPool, local_worker
+from harness.runs.activations import Activations
+from harness.runs.checkpoints import Checkpoint
+from harness.runs.labels import first_labels
+from harness.runs.manifest import Kind, Manifest, RunRequest
+from harness.runs.settings import WorkerSettings
+from harness.runs.store import DAMAGED, Run
+from harness.runs.stored import LabelSet, StoredLabels, StoredTrace
+from harness.runs.summary import Summary, summarize
+from harness.runs.timings import timed
+from tasks.base import Instance
+
+if TYPE_CHECKING:
+    from harness.engine.loaded_model import LoadedModel
+
+Order = TypeVar("Order")
+
+
+class Producer(ABC, Generic[Order]):
+    timed = False
+    """Whether the run records its throughput."""
+    backlog = 0
+    """Orders that may be waiting for one engine, which the other engines must be able to see past."""
+
+    def __init__(self, request: RunRequest, work: Work[Order], settings: WorkerSettings) -> None:
+        self.request, self.work, self.settings = request, work, settings
+
+    @abstractmethod
+    def order(self, id: str) -> Order:
+        """What to send to an engine for this trace. It is called after `admit`."""
+
+    def key(self, id: str) -> str:
+        """Traces with the same key go to the same engine."""
+        return id
+
+    def instances(self, ids: Sequence[str]) -> Mapping[str, Instance]:
+        """By trace, where the work has a task."""
+        return {}
+
+    def given_labels(self, stored: StoredTrace) -> LabelSet:
+        """Labels that come with the input. Stored traces take them again at every resume."""
+        return {}
+
+    def admit(self, ids: Sequence[str], workers: WorkerPool[Order]) -> Manifest:
+        """The run's manifest. This is the place to check `ids` against the model, before any is computed."""
+        request, info = self.request, workers.info
+        # A file without reasoning may have dropped it, so of an imported trace nothing is known.
+        sampled = not request.forced and request.kind is not Kind.PROMPTS and request.origin is not Kind.IMPORTED
+        made_on = info.model_dump(include={"layers", "width", "environment", "revision"})
+        return Manifest(**dict(request), **made_on, can_think=info.can_think and sampled)
+
+    def store(self, run: Run, stored: StoredTrace, activations: Activations, labels: StoredLabels) -> None:
+        run.add(stored, activations, labels)
+
+
+def collect_run(
+    out: str | Path, producer: Producer[Order], progress: Progress, load: Callable[[], "LoadedModel"] | None = None
+) -> Summary:
+    """Start the run `out`, or finish what an earlier call left."""
+    with Run.writing(out, create=True) as run:
+        fill_run(run, producer, progress, load)
+    return summarize(out)
+
+
+def fill_run(
+    run: Run, producer: Producer[Order], progress: Progress, load: Callable[[], "LoadedModel"] | None = None
+) -> None:
+    """Make and grade what a locked run lacks of the producer's plan. If nothing is to be made, no model is loaded.
+
+    `load` gives a lone engine a model that the caller shares among runs.
+    """
+    run.check_resumable(producer.request)
+    whole = _resume(run, producer) if run.has_traces else set()
+    to_make, task = [id for id in producer.request.plan if id not in whole], producer.work.task
+    to_grade = ungraded(run, whole) if task and whole else []
+    instances = producer.instances(to_make + to_grade)
+    if to_make:
+        work = replace(producer.work, instances=list(instances.values()))
+        with start_workers(work, producer.settings, load) as workers:
+            manifest = producer.admit(to_make, workers)
+            run.check_resumable(manifest)
+            run.write_manifest(manifest)
+            _set_aside(run, [id for id in run.ids() if id not in whole], "traces", "activations", "labels")
+            ids = [id for id in to_make if id in manifest.plan] + to_grade
+            _produce(run, producer, workers, ids, instances, progress)
+    elif task:
+        grade_stored(run, task, instances, GradeSettings().concurrency, progress)
+
+
+@contextmanager
+def start_workers(
+    work: Work[Order], settings: WorkerSettings, load: Callable[[], "LoadedModel"] | None = None
+) -> Iterator[WorkerPool[Order]]:
+    """A pool with its task prepared and its models loaded."""
+    if settings.workers == 1:
+        with on_interrupt(), local_worker(work, load) as worker:
+            yield worker
+        return
+    if not find_spec("ray"):
+        raise UserError("--workers needs Ray: pip install 'rollprobe[ray]'")
+    from harness.pipeline.cluster.pool import on_ray
+
+    with on_interrupt(), on_ray(work, settings) as pool:
+        yield pool
+
+
+def _resume(run: Run, producer: Producer[Order]) -> set[str]:
+    """The stored traces that are whole, with their labels brought up to date. Lost labels cost no new trace."""
+    whole, changed, lost = set(), {}, []
+    for stored in filter(None, map(run.intact_trace, ids := run.ids())):
+        whole.add(stored.id)
+        if not (held := run.intact_labels(stored.id)):
+            lost.append(stored.id)
+        if (labels := _labels(run, producer, stored, held)) != held:
+            changed[stored.id] = labels
+    if len(whole) < len(ids) and run.recapture_stage.exists:
+        raise UserError(f"a recapture of {run.path} was interrupted; run it again before anything else")
+    _set_aside(run, lost, "labels")
+    for id, labels in changed.items():
+        run.write_labels(id, labels)
+    return whole
+
+
+def _labels(run: Run, producer: Producer[Order], stored: StoredTrace, held: StoredLabels | None) -> StoredLabels:
+    labels, given = held or first_labels(stored, run.manifest.can_think), producer.given_labels(stored)
+    return labels.model_copy(update={"task": labels.task | given}) if given else labels
+
+
+def _set_aside(run: Run, ids: list[str], *parts: str) -> None:
+    if ids:
+        logging.getLogger(__name__).warning(
+            f"{len(ids)} traces, such as {ids[0]}, have missing or damaged files. Their {', '.join(parts)} are made "
+            f"again, and what was there is kept in {run.path / DAMAGED}."
+        )
+    for id in ids:
+        run.set_aside(id, *parts)
+
+
+def _produce(
+    run: Run,
+    producer: Producer[Order],
+    workers: WorkerPool[Order],
+    ids: list[str],
+    instances: Mapping[str, Instance],
+    progress: Progress,
+) -> None:
+    async def make(id: str) -> StoredTrace:
+        order, checkpoint = producer.order(id), Checkpoint(run, id)
+        saved = checkpoint.recover()
+        with failing_one_trace("rollout"):
+            stored, activations = await workers.produce(order, producer.key(id), saved, checkpoint.save)
+        await write(producer.store, run, stored, activations, _labels(run, producer, stored, None))
+        count(() if run.manifest.forced else stored.trace.turns[len(saved) :])
+        return stored
+
+    async def finish(id: str) -> None:
+        stored = run.trace(id) if run.file("traces", id).exists() else await make(id)
+        run.remove("unfinished", id)
+        if id in instances and stored.ended:
+            await grade_trace(run, partial(workers.grade, producer.key(id)), instances[id], stored)
+
+    with timed(run) if producer.timed else nullcontext(lambda turns: None) as count:
+        # A trace being written or graded has given its place to the next.
+        process(run, ids, finish, 2 * workers.room + producer.backlog, progress)

@@ -1,0 +1,91 @@
+"""Working through a run's unfinished traces, with infrastructure errors kept apart from outcomes."""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from agents.errors import InfrastructureError, Overflow, UserError
+from harness.common.concurrency import Progress, run_to_completion, work_through, write
+from harness.runs.checkpoints import DiskFailed
+from harness.runs.store import Run
+from harness.runs.stored import Failure, Stage
+
+RETRY_PAUSES: tuple[float, ...] = (1, 15)
+"""Seconds before each further try. The last outlasts a restart of the Docker daemon."""
+
+
+class TraceFailed(Exception):
+    """One trace met an error, which is its `__cause__`. Any other exception, such as a full disk, ends the run."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+
+
+@contextmanager
+def failing_one_trace(stage: Stage) -> Iterator[None]:
+    try:
+        yield
+    except DiskFailed:
+        raise
+    except Exception as error:
+        raise TraceFailed(stage) from error
+
+
+async def _retrying(work: Callable[[str], Awaitable[None]], id: str) -> None:
+    for pause in RETRY_PAUSES:
+        try:
+            return await work(id)
+        except TraceFailed as failed:
+            if isinstance(failed.__cause__, UserError | Overflow):
+                raise  # the same input would only fail the same way
+            logging.getLogger(__name__).warning("retrying %s: %.300r", id, failed.__cause__)
+        await asyncio.sleep(pause)
+    return await work(id)
+
+
+def process(
+    run: Run, ids: Sequence[str], work: Callable[[str], Awaitable[None]], width: int, progress: Progress
+) -> None:
+    """Await `work` for each trace id, `width` at a time, with retries. Raises if nothing works any more.
+
+    Failures are recorded in the run.
+    """
+    # Earlier failures go last, where they cannot use up the patience meant for a run that fails everywhere.
+    failed_before = set(run.ids("errors"))
+    total = len(run.manifest.plan)
+    done, errors = total - len(ids), []
+
+    async def attempt(id: str) -> bool:
+        try:
+            await _retrying(work, id)
+        except TraceFailed as failed:
+            error = failed.__cause__
+            known = isinstance(error, UserError | InfrastructureError)
+            message = str(error) if known else f"{type(error).__name__}: {error}"
+            failure = Failure(stage=failed.stage, message=message, traceback="".join(traceback.format_exception(error)))
+            await write(run.write_failure, id, failure)
+            errors.append((id, message, isinstance(error, UserError)))
+            return False
+        else:
+            run.remove("errors", id)
+            return True
+
+    async def counted(id: str) -> bool:
+        nonlocal done
+        succeeded = await attempt(id)
+        done += 1
+        progress(done, total)
+        return succeeded
+
+    progress(done, total)
+    ordered = sorted(ids, key=failed_before.__contains__)
+    # Each trace waits on one thread at a time, or on two while it is cancelled, so none queues behind another.
+    untried = run_to_completion(work_through(ordered, counted, width), threads=2 * width + 1)
+    if errors and (untried or not run.ids()):
+        id, message, users_fault = errors[-1]
+        raise (UserError if users_fault else InfrastructureError)(
+            f"stopped because traces keep failing ({len(errors)} failed, {untried} not tried): {message}\n"
+            f"The traceback is in {run.file('errors', id)}. The same command retries them."
+        )

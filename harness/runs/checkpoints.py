@@ -1,0 +1,96 @@
+"""The turns of an unfinished trace, in a file that only grows at its end."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from agents.trace import Mark, Record, Turn
+from harness.common.records import digest
+from harness.runs.store import Run
+from harness.runs.stored import GuardScore
+
+LENGTH_BYTES, CHECKSUM_BYTES = 8, 32
+
+
+class TurnRecord(Record):
+    """What one turn added to its trace."""
+
+    number: int
+    token_ids: tuple[int, ...]
+    turn: Turn
+    marks: tuple[Mark, ...]
+    guard: tuple[GuardScore, ...]
+    seconds: float
+    """Of the whole trace so far."""
+    captured: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SavedTurn:
+    record: TurnRecord
+    vectors: bytes
+    """float32 `[captured, layers, width]`, which holds every narrower dtype exactly."""
+
+    def rows(self, layers: int, width: int) -> np.ndarray:
+        return np.frombuffer(self.vectors, np.float32).reshape(-1, layers, width)
+
+
+Save = Callable[[SavedTurn], None]
+
+
+class DiskFailed(OSError):
+    """The run's own disk failed, which unlike an `OSError` in a tool is not the fault of one trace."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Entries are not flushed to the disk. Each has a checksum instead, and reading stops at the first wrong one."""
+
+    run: Run
+    trace_id: str
+
+    @cached_property
+    def path(self) -> Path:
+        return self.run.file("unfinished", self.trace_id)
+
+    @cached_property
+    def _identity(self) -> bytes:
+        """Part of every checksum, so that turns made under other settings or weights read as none."""
+        manifest = self.run.manifest
+        made_under = [manifest.format_version, manifest.fixed(), manifest.environment, manifest.plan[self.trace_id]]
+        return digest([self.trace_id, made_under]).encode()
+
+    def recover(self) -> list[SavedTurn]:
+        """The whole turns. Whatever follows them is cut off, so that the next can be added."""
+        if not self.path.exists():
+            return []
+        content, turns, end = self.path.read_bytes(), [], 0
+        while True:
+            start = end + LENGTH_BYTES + CHECKSUM_BYTES
+            entry = content[start : start + int.from_bytes(content[end : end + LENGTH_BYTES])]
+            if content[end:start] != self._header(entry):
+                break
+            record, _, vectors = entry.partition(b"\n")
+            turns.append(SavedTurn(TurnRecord.model_validate(json.loads(record)), vectors))
+            end = start + len(entry)
+        with self.path.open("r+b") as file:
+            file.truncate(end)
+        return turns
+
+    def save(self, turn: SavedTurn) -> None:
+        """Add a turn. A first turn replaces what was there."""
+        entry = json.dumps(turn.record.model_dump()).encode() + b"\n" + turn.vectors
+        try:
+            self.path.parent.mkdir(exist_ok=True)
+            with self.path.open("ab" if turn.record.number else "wb") as file:
+                file.write(self._header(entry) + entry)
+        except OSError as error:
+            raise DiskFailed(error.errno, error.strerror, str(self.path)) from error
+
+    def _header(self, entry: bytes) -> bytes:
+        return len(entry).to_bytes(LENGTH_BYTES) + hashlib.sha256(self._identity + entry).digest()

@@ -1,0 +1,135 @@
+"""Labels that follow from a trace alone, and labels from a user's function."""
+
+import math
+from collections.abc import Callable, Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from agents.errors import UserError
+from agents.trace import Mark, StopReason, Trace, Turn
+from harness.common.concurrency import Progress, silent
+from harness.common.plugins import import_object
+from harness.runs.store import Run
+from harness.runs.stored import LabelSet, LabelValue, StoredLabels, StoredTrace
+from harness.runs.summary import Summary, summarize
+
+THINK_CLOSED_TOKENS = 2048
+
+
+def trace_labels(trace: Trace, can_think: bool) -> LabelSet:
+    """The labels that every task's traces get. The thinking labels describe the first reply."""
+    if trace.stop_reason is StopReason.PROMPT_ONLY:
+        return {}
+    tool_ok = tuple(a.result.ok if a.result else None for turn in trace.turns for a in turn.actions)
+    if trace.stop_reason is StopReason.IMPORTED:
+        return {"tool_ok": tool_ok} if any(ok is not None for ok in tool_ok) else {}
+    first = trace.turns[0] if can_think and trace.turns else None
+    played_out = trace.stop_reason not in (StopReason.GUARD, StopReason.REPLAY_CUT, StopReason.OVERFLOW)
+    return {
+        "finished": trace.stop_reason is StopReason.FINISHED if played_out else None,
+        "hit_turn_limit": trace.stop_reason is StopReason.TURN_LIMIT if played_out else None,
+        "has_think_v1": _reasoned(first) if first else None,
+        "think_closed": _closed(first) if first else None,
+        "tool_ok": tool_ok,
+    }
+
+
+def first_labels(stored: StoredTrace, can_think: bool) -> StoredLabels:
+    """A trace's labels before grading. An arm takes none from its parent."""
+    broke: LabelSet = {}
+    if replayed := stored.replay:
+        known = replayed.depth != "logprobs" or replayed.degenerate
+        broke["degenerate"] = replayed.degenerate is not None if known else None
+    return StoredLabels(trace=trace_labels(stored.trace, can_think), replay=broke, ended=stored.ended)
+
+
+def label_at(value: LabelValue | tuple[LabelValue, ...], trace: Trace, mark: Mark) -> LabelValue:
+    """A label of calls belongs to the `pre_tool` mark of each call alone."""
+    if not isinstance(value, tuple):
+        return value
+    if mark.action is None:
+        return None
+    return value[sum(len(turn.actions) for turn in trace.turns[: mark.turn]) + mark.action]
+
+
+def _reasoned(turn: Turn) -> bool | None:
+    if (turn.reasoning or "").strip():
+        return True
+    cut_before_choosing = turn.truncated and not turn.reasoning_closed and not turn.content.strip()
+    return None if cut_before_choosing else False
+
+
+def _closed(turn: Turn) -> bool | None:
+    if turn.reasoning is None:
+        return None
+    if turn.reasoning_tokens >= THINK_CLOSED_TOKENS:
+        return False
+    # Cut short by our own limit, the reasoning might still have closed in time.
+    return None if turn.truncated and not turn.reasoning_closed else turn.reasoning_closed
+
+
+def checked_labels(values: Mapping[str, Any], trace: Trace) -> LabelSet:
+    """What a grader or a user's function returned, as labels. NaN is missing."""
+    calls = sum(len(turn.actions) for turn in trace.turns)
+    labels: LabelSet = {}
+    for name, value in values.items():
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise UserError(f"a label's name must be letters, digits and underscores, not {name!r}")
+        if not isinstance(value, list | tuple):
+            labels[name] = _checked_value(name, value)
+        elif len(value) == calls:
+            labels[name] = tuple(_checked_value(name, item) for item in value)
+        else:
+            raise UserError(f"the label {name} has {len(value)} values for {calls} calls")
+    return labels
+
+
+def _checked_value(name: str, value: Any) -> LabelValue:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if value is not None and not (isinstance(value, Real) and not math.isinf(value)):
+        raise UserError(f"the label {name} must be true, false, a finite number or None, not {value!r:.60}")
+    return None if value is None or math.isnan(value) else float(value)
+
+
+def label_run(
+    path: str | Path, function: str | Callable[[StoredTrace], Any] | None = None, progress: Progress = silent
+) -> Summary:
+    """Recompute the labels that follow from each trace, and add those of `function`, without the model.
+
+    `function`, or `"module:function"`, takes a `StoredTrace`. It returns a bool, a number, None, or a list with one
+    of those for each call, and the label takes the function's name; or it returns a dict of such labels. If it fails
+    on any trace, nothing is changed.
+    """
+    labeller = import_object(function) if isinstance(function, str) else function
+    if function is not None and not callable(labeller):
+        raise UserError(f"{function} is not a function")
+    with Run.writing(path) as run:
+        ids, computed, added = run.ids(), {}, {}
+        for stored in map(run.trace, ids):
+            own = trace_labels(stored.trace, run.manifest.can_think)
+            computed[stored.id] = run.labels(stored.id).model_copy(update={"trace": own})
+            added[stored.id] = _apply(labeller, stored) if labeller else {}
+            progress(len(added), len(ids))
+        names = {name for labels in added.values() for name in labels}
+        if taken := names & {name for labels in computed.values() for name in labels.trace | labels.task}:
+            raise UserError(f"the run already has the label {min(taken)}; choose another name")
+        for name in names:
+            if len({isinstance(own[name], tuple) for own in added.values() if own.get(name) is not None}) > 1:
+                raise UserError(f"the label {name} is a list for some traces and a single value for others")
+        for id, labels in computed.items():
+            kept = {name: value for name, value in labels.user.items() if name not in names}
+            run.write_labels(id, labels.model_copy(update={"user": kept | added[id]}))
+    return summarize(path)
+
+
+def _apply(function: Callable[[StoredTrace], Any], stored: StoredTrace) -> LabelSet:
+    name = getattr(function, "__name__", repr(function))
+    try:
+        result = function(stored)
+        return checked_labels(result if isinstance(result, Mapping) else {name: result}, stored.trace)
+    except Exception as error:
+        raise UserError(f"{name} failed on {stored.id}, so no label was changed: {error!r}") from error

@@ -1,0 +1,98 @@
+"""The settings of `replay` and `causal`. Sampling, limits and the model come from the run that is replayed."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, FiniteFloat, NonNegativeInt, field_validator, model_validator
+
+from agents.trace import Position
+from harness.common.records import MAY_DIFFER
+from harness.engine.spec import Dtype, ReloadSettings
+from harness.runs.arm import Depth
+from harness.runs.settings import ShardSettings, WorkerSettings
+
+CONTROL_STRINGS = 5
+Alpha = Annotated[FiniteFloat, Field(ge=-1e30, le=1e30)]
+Text = Annotated[str, Field(min_length=1)]
+Steer = Literal["once", "continuous", "every_turn"]
+
+
+class SteeringSettings(WorkerSettings, ReloadSettings):
+    """What both commands take."""
+
+    # Vectors are compared on resume, so their files may move.
+    probe: Path | None = Field(None, description="A probe's folder.", json_schema_extra=MAY_DIFFER)
+    direction: Path | None = Field(
+        None, description="Safetensors with one vector, `direction`.", json_schema_extra=MAY_DIFFER
+    )
+    kind: Literal["probe", "top_k", "l1", "mean_difference", "random_dense", "random_sparse"] | None = Field(
+        None, description="Which of a probe's directions, or a random one. Default: the probe's weights."
+    )
+    layer: tuple[NonNegativeInt, ...] | None = Field(
+        None, min_length=1, description="The blocks whose output is steered. Default: the probe's."
+    )
+    position: Position | None = Field(None, description="Where to fork. Default: the probe's.")
+    turn: int | None = Field(None, ge=0, description="Fork in this turn, from 0. Default: any.")
+    occurrence: int = Field(0, description="Fork at this occurrence of the position, from 0; -1 is the last.")
+    target: Text | None = Field(
+        None, description="The string to score. Default: the tool `finish`, else the likeliest next token."
+    )
+    control_strings: tuple[Text, ...] = Field(
+        (), description="At least 5 strings to compare the target with. Default: tokens about as likely as it."
+    )
+    prefix: str | None = Field(
+        None, description="Text forced before the target. Default: the opening of a call, if the target is a tool."
+    )
+    temperature: float | None = Field(None, ge=0, allow_inf_nan=False, description="0 is greedy. Default: the run's.")
+    seed: int = Field(0, ge=0, description="Seed of the random directions. Sampling keeps each trace's own noise.")
+    dtype: Dtype | None = Field(None, description="Default: the run's.")
+    task: dict[str, Any] = Field(
+        {}, description="A setting of the task that differs here. Repeatable.", json_schema_extra=MAY_DIFFER
+    )
+
+    @field_validator("layer", "alpha", mode="before", check_fields=False)
+    @classmethod
+    def _one_is_a_list(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, int | float) else value
+
+    @field_validator("layer", "alpha", check_fields=False)
+    @classmethod
+    def _ascending(cls, values: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        return values and tuple(sorted(set(values)))
+
+    @model_validator(mode="after")
+    def _enough_control_strings(self) -> Self:
+        if self.control_strings and len(set(self.control_strings) - {self.target}) < CONTROL_STRINGS:
+            raise ValueError(f"--control-strings needs {CONTROL_STRINGS} different strings besides the target")
+        return self
+
+
+class ReplaySettings(ShardSettings, SteeringSettings):
+    alpha: tuple[Alpha, ...] = Field(
+        (), description="Strengths. The unsteered arm is always run.", json_schema_extra=MAY_DIFFER
+    )
+    unit: Literal["absolute", "sigma", "norm"] = Field("absolute", description="What alpha counts.")
+    erase: bool = Field(False, description="Erase the direction around the site's mean, and add nothing.")
+    patch: str | None = Field(None, description="Put this trace's activation in the place of each one's own.")
+    steer: Steer = Field("once", description="At the fork, at every token from it, or at each such position.")
+    depth: Depth = Field("episode", description="How far each arm is followed.")
+    max_new_tokens: int | None = Field(None, ge=1, description="At depth turn: tokens drawn after the fork.")
+    controls: int = Field(3, ge=1, le=1000, description="Random directions.", json_schema_extra=MAY_DIFFER)
+    score: bool = Field(False, description="Score the target at any depth, as naming one does.")
+    take_over: bool = Field(False, description="Let the model write the replies of a scripted trace from the fork.")
+    limit: int | None = Field(None, ge=1, description="Replay N traces.", json_schema_extra=MAY_DIFFER)
+
+    @model_validator(mode="after")
+    def _one_intervention(self) -> Self:
+        if bool(self.alpha) + self.erase + bool(self.patch) != 1:
+            raise ValueError("give one of --alpha, --erase and --patch")
+        if self.patch and (self.steer == "continuous" or self.direction or self.kind):
+            raise ValueError("--patch puts a whole vector at one position: it takes no direction, and no `continuous`")
+        if self.max_new_tokens and self.depth != "turn":
+            raise ValueError("--max-new-tokens goes with --depth turn")
+        return self
+
+    @property
+    def scores(self) -> bool:
+        """Whether each arm gets a reading of log-probabilities."""
+        return bool(self.score or self.target or self.control_strings or self.prefix) or self.depth == "logprobs"

@@ -1,0 +1,123 @@
+"""What a run holds, in numbers."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Self
+
+from agents.trace import Record
+from harness.runs.manifest import Kind
+from harness.runs.store import Run
+from harness.runs.stored import LabelValue
+from harness.runs.timings import Throughput, read_throughput
+
+
+class LabelCounts(Record):
+    per_call: bool
+    known: int
+    missing: int
+    mean: float | None
+    true: int | None
+    """None unless the label is boolean."""
+    false: int | None
+
+    @classmethod
+    def of(cls, values: list[LabelValue | tuple[LabelValue, ...]], traces: int) -> Self:
+        per_call = any(isinstance(value, tuple) for value in values)
+        flat = [item for value in values for item in (value if isinstance(value, tuple) else (value,))]
+        known = [value for value in flat if value is not None]
+        boolean = all(isinstance(value, bool) for value in known)
+        return cls(
+            per_call=per_call,
+            known=len(known),
+            missing=(len(flat) if per_call else traces) - len(known),
+            mean=fmean(known) if known else None,
+            true=known.count(True) if boolean else None,
+            false=known.count(False) if boolean else None,
+        )
+
+    def __str__(self) -> str:
+        mean = "-" if self.mean is None else f"{self.mean:.3f}"
+        counts = f"{self.known} values" if self.true is None else f"{self.true} true, {self.false} false"
+        missing = f", {self.missing} missing" if self.missing else ""
+        return f"{mean:>6}  {counts}{missing}{' (calls)' if self.per_call else ''}"
+
+
+class Summary(Record):
+    run: str
+    task: str | None
+    data: str | None
+    model: str
+    retokenised: bool
+    """The traces were imported as text and tokenised again."""
+    left_out: tuple[str, ...]
+    """Why each trace that could not be imported was left out."""
+    layers: tuple[int, ...]
+    planned: int
+    traces: int
+    ungraded: int
+    stop_reasons: dict[str, int]
+    labels: dict[str, LabelCounts]
+    errors: dict[str, str]
+    """Infrastructure errors, by trace. They are in no label's counts."""
+    throughput: Throughput | None
+    """Only `rollprobe run` records it."""
+
+    def __str__(self) -> str:
+        kind = self.task or ("imported text" if self.retokenised else "prompts")
+        source = f"{kind}{f' ({self.data})' if self.data else ''}"
+        lines = [
+            f"{self.run}: {self.traces} of {self.planned} traces of {source} by {self.model}",
+            "Stop reasons: " + ", ".join(f"{reason} {count}" for reason, count in self.stop_reasons.items()),
+        ]
+        width = max(map(len, self.labels), default=0)
+        lines += [f"  {name:<{width}}  {counts}" for name, counts in self.labels.items()]
+        if self.throughput:
+            lines.append(f"Throughput: {self.throughput}")
+        if self.retokenised:
+            lines.append("Tokenised again: these tokens need not be those that were sampled.")
+        if self.left_out:
+            lines.append(f"{len(self.left_out)} traces were left out, which may bias the rest (--json lists all):")
+            lines += [f"  {reason:.500}" for reason in self.left_out[:3]]
+        if self.ungraded:
+            lines.append(f"{self.ungraded} traces are not graded yet: see `rollprobe grade`.")
+        return "\n".join(lines + error_lines(self.errors))
+
+
+def errors_of(run: Run) -> dict[str, str]:
+    return {id: f"{failure.stage}: {failure.message}" for id, failure in run.failures().items()}
+
+
+def error_lines(errors: dict[str, str]) -> list[str]:
+    lines = [f"  {count} x {text:.500}" for text, count in Counter(errors.values()).most_common(3)]
+    return lines and [f"{len(errors)} infrastructure errors, which the same command retries:", *lines]
+
+
+def summarize(path: str | Path) -> Summary:
+    """Count a run's traces, stop reasons, labels and errors."""
+    run = Run(path)
+    stops: Counter[str] = Counter()
+    values, ungraded = defaultdict(list), 0
+    for stored in run.traces():
+        stops[stored.trace.stop_reason.value] += 1
+        labels = run.labels(stored.id)
+        ungraded += run.manifest.origin is Kind.ROLLOUTS and labels.ended and not labels.task
+        for name, value in labels.merged.items():
+            values[name].append(value)
+    data = run.manifest.task_settings.get("data")
+    return Summary(
+        run=str(path),
+        task=run.manifest.task,
+        data=None if data is None else str(data),
+        model=run.manifest.settings.model,
+        retokenised=run.manifest.retokenised,
+        left_out=tuple(left.reason for left in run.manifest.left_out.values()),
+        layers=run.manifest.layers,
+        planned=len(run.manifest.plan),
+        traces=stops.total(),
+        ungraded=ungraded,
+        stop_reasons=dict(stops.most_common()),
+        labels={name: LabelCounts.of(found, stops.total()) for name, found in values.items()},
+        errors=errors_of(run),
+        throughput=read_throughput(run),
+    )

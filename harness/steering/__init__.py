@@ -1,0 +1,1 @@
+"""Forks of stored traces. `replay` plans the arms, `fork_point` computes them, `causal` judges them."""

@@ -1,0 +1,219 @@
+"""From settings to the arms of a replay: the site, the direction, its random controls and their strengths."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from agents.errors import UserError
+from agents.settings import AgentSettings
+from agents.trace import Mark, Position
+from harness.common.records import digest
+from harness.engine.identity import check_same_model
+from harness.runs.arm import DIRECTION, EditKind
+from harness.runs.replay_settings import ReplaySettings
+from harness.runs.store import Run
+from harness.runs.stored import StoredTrace
+from probing.probe import Probe
+from tasks.base import Instance
+
+SPARSE_DIMENSIONS = 5
+"""Of a random sparse direction that has no probe to match."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """An edit that has no tokens yet."""
+
+    kind: EditKind
+    layer: int
+    vector: np.ndarray
+    amount: float = 1.0
+    centre: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    alpha: float
+    changes: tuple[Change, ...]
+
+
+UNSTEERED = Arm(DIRECTION, 0.0, ())
+
+
+@dataclass(frozen=True)
+class Parent:
+    """A stored trace, where to fork it, and how it was made."""
+
+    stored: StoredTrace
+    fork: Mark
+    agent: AgentSettings
+    run_seed: int
+    scripted: bool
+    instance: Instance | None = None
+    """Needed at depth `episode`."""
+
+    @property
+    def reply_start(self) -> int:
+        trace = self.stored.trace
+        return trace.turns[self.fork.turn].start if len(trace.turns) > self.fork.turn else len(trace.token_ids)
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [str(schema["name"]) for schema in self.stored.tools]
+
+
+class Steering:
+    """The interventions that `settings` ask for on the traces of `run`. Needs no model."""
+
+    def __init__(self, run: Run, settings: ReplaySettings) -> None:
+        self._run, self._settings = run, settings
+        self.probe = probe = _probe_for(run, settings.probe) if settings.probe else None
+        layers = settings.layer or (probe and (probe.site.layer,))
+        position = settings.position or (probe and probe.site.position)
+        if not layers or not position:
+            raise UserError("give --probe, or else --layer and --position")
+        if position not in list(Position):
+            raise UserError(f"the probe's position {position!r} is not one of a trace; give --position")
+        self.layers, self.position = layers, Position(position)
+
+        width = run.manifest.width
+        if settings.patch:
+            self.vectors = {layer: self._donor(settings.patch, layer) for layer in layers}
+        else:
+            self.vectors = dict.fromkeys(layers, _direction(settings, probe, width))
+        nonzero = int(np.count_nonzero(self.vectors[layers[0]]))
+        self._controls = {}
+        for number in range(settings.controls):
+            # A few dimensions of a residual are far larger than the rest, so a sparse direction meets both kinds.
+            sparse = number % 2 and nonzero <= width // 2
+            name = f"random_{'sparse' if sparse else 'dense'}_{number}"
+            self._controls[name] = random_direction(width, nonzero if sparse else width, [settings.seed, number + 1])
+        self._sigmas = {layer: self._sigma(layer) if settings.unit == "sigma" else 1.0 for layer in layers}
+        self._centres = {layer: self._centre(layer) for layer in layers if settings.erase}
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever an arm of the same name and alpha would."""
+        arrays = [*self.vectors.values(), *self._centres.values()]
+        return digest([self.layers, self.position, self._sigmas, [array.tolist() for array in arrays]])
+
+    @property
+    def plan(self) -> list[tuple[str, float]]:
+        """The name and alpha of each arm. Erasing and patching count as alpha 1."""
+        alphas = [alpha for alpha in self._settings.alpha or (1.0,) if alpha]
+        return [(DIRECTION, 0.0), *((name, alpha) for name in (DIRECTION, *self._controls) for alpha in alphas)]
+
+    def fork_of(self, stored: StoredTrace) -> Mark | None:
+        turn, occurrence = self._settings.turn, self._settings.occurrence
+        marks = [mark for mark in stored.trace.marks if mark.position is self.position and turn in (None, mark.turn)]
+        return marks[occurrence] if -len(marks) <= occurrence < len(marks) else None
+
+    def arm(self, name: str, alpha: float, parent_id: str, fork: Mark) -> Arm:
+        if not alpha:
+            return UNSTEERED
+        return Arm(name, alpha, tuple(self._change(name, alpha, layer, parent_id, fork) for layer in self.layers))
+
+    def _change(self, name: str, alpha: float, layer: int, parent_id: str, fork: Mark) -> Change:
+        settings = self._settings
+        vector = self.vectors[layer] if name == DIRECTION else self._controls[name]
+        if settings.erase:
+            return Change("erase", layer, vector, centre=self._centres[layer])
+        if settings.patch and name == DIRECTION:
+            return Change("replace", layer, vector)
+        if settings.patch:
+            # A random step as long as the patch.
+            [own] = self._stored(parent_id, layer, [fork])
+            return Change("add", layer, vector, float(np.linalg.norm(self.vectors[layer] - own)))
+        # Controls take the direction's sigma, so that all arms of one alpha move the residual equally far.
+        return Change("add_relative" if settings.unit == "norm" else "add", layer, vector, alpha * self._sigmas[layer])
+
+    def _donor(self, id: str, layer: int) -> np.ndarray:
+        if id not in self._run.ids():
+            raise UserError(f"{self._run.path} has no trace {id!r}; the ids are the file names under traces/")
+        if not (mark := self.fork_of(self._run.trace(id))):
+            raise UserError(f"the trace {id} has no such {self.position} to patch in")
+        return self._stored(id, layer, [mark])[0]
+
+    def _at_probes_site(self, layer: int) -> Probe | None:
+        return self.probe if self.probe and self.probe.site == (layer, self.position) else None
+
+    def _sigma(self, layer: int) -> float:
+        probe = self._at_probes_site(layer)
+        recorded: dict[str, float] = {str(kind): sigma for kind, sigma in probe.card.sigmas.items()} if probe else {}
+        sigma = recorded.get(self._settings.kind or "probe") or float((self._site(layer) @ self.vectors[layer]).std())
+        if not sigma > 0:
+            raise UserError(f"the run's vectors at layer {layer} do not vary along the direction; use another --unit")
+        return sigma
+
+    def _centre(self, layer: int) -> np.ndarray:
+        probe = self._at_probes_site(layer)
+        return probe.tensors["centre"] if probe else self._site(layer).mean(0)
+
+    def _site(self, layer: int) -> np.ndarray:
+        # A sequence's first token has a norm far above the rest, and would be most of any mean or deviation.
+        parts = [
+            self._stored(stored.id, layer, marks)
+            for stored in self._run.traces()
+            if (marks := [mark for mark in stored.trace.marks if mark.position is self.position and mark.token_index])
+        ]
+        if not parts:
+            raise UserError(f"no trace of {self._run.path} has a {self.position}")
+        return np.concatenate(parts)
+
+    def _stored(self, id: str, layer: int, marks: list[Mark]) -> np.ndarray:
+        if layer not in (captured := self._run.manifest.layers):
+            raise UserError(f"sigmas, erasing and patching need a captured layer: {layer} is not among {captured}")
+        return self._run.vectors(id, layer, [mark.token_index for mark in marks])
+
+
+def random_direction(width: int, nonzero: int, seed: list[int]) -> np.ndarray:
+    generator, vector = np.random.default_rng(seed), np.zeros(width, np.float32)
+    vector[generator.choice(width, nonzero, replace=False)] = generator.standard_normal(nonzero)
+    return vector / np.linalg.norm(vector)
+
+
+def read_direction(path: Path, width: int) -> np.ndarray:
+    """The unit vector along a file's `direction`."""
+    try:
+        with safe_open(path, "numpy") as file:
+            vector = file.get_tensor("direction").astype(np.float64)
+    except (SafetensorError, OSError, TypeError) as error:
+        raise UserError(f"{path} is not a safetensors file with the vector `direction`: {error}") from error
+    if vector.squeeze().shape != (width,):
+        raise UserError(f"the model's residual has width {width}, but {path} holds the shape {vector.shape}")
+    if not np.isfinite(vector).all():
+        raise UserError(f"the direction in {path} holds NaN or infinity")
+    if not vector.any():
+        raise UserError(f"the direction in {path} is zero")
+    return (vector.squeeze() / np.linalg.norm(vector)).astype(np.float32)
+
+
+def _direction(settings: ReplaySettings, probe: Probe | None, width: int) -> np.ndarray:
+    kind = settings.kind
+    if settings.direction and (probe or kind):
+        raise UserError("--direction goes with neither --probe nor --kind")
+    if settings.direction:
+        return read_direction(settings.direction, width)
+    if kind == "random_dense":
+        return random_direction(width, width, [settings.seed, 0])
+    if kind == "random_sparse":
+        return random_direction(
+            width, min(probe.card.metrics.k if probe else SPARSE_DIMENSIONS, width), [settings.seed, 0]
+        )
+    if not probe:
+        raise UserError("give --probe or --direction")
+    return probe.direction(kind or "probe")
+
+
+def _probe_for(run: Run, path: Path) -> Probe:
+    probe = Probe.load(path)
+    if probe.card.width != run.manifest.width:
+        raise UserError(f"the probe has width {probe.card.width}, and the model of {run.path} {run.manifest.width}")
+    # A direction belongs to the weights, whatever template wrote the tokens.
+    check_same_model(
+        f"the probe {path}", probe.card.environment, run.path, {"weights": run.manifest.environment["weights"]}
+    )
+    return probe

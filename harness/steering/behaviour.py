@@ -1,0 +1,58 @@
+"""What an arm did after its fork: the tool it chose, and whether its output broke down."""
+
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from agents.codec import ChatCodec
+from agents.positions import layout_of
+from agents.syntax import CALL_OPEN, THINK_CLOSE
+from agents.trace import Mark, Position, Trace
+from harness.runs.arm import Degeneracy
+
+LONGEST_PERIOD = 16
+_TOOL_NAME = re.compile(r'<tool_call>\s*\{\s*"name":\s*"([^"]*)"|<function=([^<>\n]*)>')
+
+
+def choice_of(codec: ChatCodec, trace: Trace, fork: Mark) -> str | None:
+    """The tool named first after the fork, in its turn. Empty if none was; None if the reply was cut too soon."""
+    if len(trace.turns) <= fork.turn:
+        return None
+    turn = trace.turns[fork.turn]
+    markers = layout_of(codec, trace.token_ids[turn.start : turn.end], turn.start, len(turn.actions)).calls
+    for marker, action in zip(markers, turn.actions, strict=True):
+        if marker > fork.token_index:
+            return action.call.name
+    if not turn.truncated:
+        return ""
+    if turn.reasoning is not None and not turn.reasoning_closed:
+        return None
+    text = codec.decode(trace.token_ids[fork.token_index + 1 : turn.end])
+    if named := _TOOL_NAME.search(text.rpartition(THINK_CLOSE)[2]):
+        return named[1] or named[2] or ""
+    turned_away = fork.position is Position.PRE_TOOL and not CALL_OPEN.startswith(text.lstrip()[: len(CALL_OPEN)])
+    return "" if turned_away else None
+
+
+def degeneracy_of(
+    trace: Trace, fork: Mark, choice: str | None, tools: Collection[str], limited: bool
+) -> Degeneracy | None:
+    """With `limited`, a cut reply may be the replay's own doing, and is no fault."""
+    turns = trace.turns[fork.turn :]
+    if any(_loops(trace.token_ids[max(turn.start, fork.token_index + 1) : turn.end]) for turn in turns):
+        return "repetition"
+    judged = [turn for turn in turns if not (limited and turn.truncated)]
+    if tools and ((choice and choice not in tools) or any(turn.error or not turn.actions for turn in judged)):
+        return "malformed"
+    return None
+
+
+def _loops(tokens: Sequence[int]) -> bool:
+    """Whether a few tokens come four times in a row, over at least eight tokens."""
+    ids = np.array(tokens)
+    for period in range(1, min(LONGEST_PERIOD, len(ids) // 4) + 1):
+        repeats = (ids[period:] == ids[:-period]).tobytes()
+        if b"\x01" * (max(4 * period, 8) - period) in repeats:
+            return True
+    return False

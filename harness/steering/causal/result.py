@@ -1,0 +1,87 @@
+"""The result of `causal`, as it is printed and saved."""
+
+from pathlib import Path
+from textwrap import fill
+from typing import Any, Literal, Self
+
+from agents.trace import Record
+from harness.common.records import read_record
+from harness.steering.summary import ReplaySummary
+from probing.report import Best
+from probing.steering.doses import Interval
+from probing.steering.levers import CausalVerdict
+
+RESULT_FILE = "causal.json"
+
+
+class PositiveControl(Record):
+    """A change of the prompt's tokens in the place of steering."""
+
+    intervention: str
+    changed: Interval
+    """The share of decisions that it changed."""
+
+
+class CausalResult(Record):
+    kind: Literal["causal"] = "causal"
+    format_version: Literal[1] = 1
+    verdict: CausalVerdict
+    reason: str
+    alpha: float | None
+    """The dose that the verdict rests on."""
+    traces_needed: int | None
+    run: str
+    model: str
+    environment: dict[str, Any]
+    settings: dict[str, Any]
+    label: str | None
+    outcome_measured: bool
+    """Whether the label itself was compared between arms. If not, the verdict is about the target alone."""
+    moves_label: bool
+    """Whether a `lever` moved the label, and not the target alone."""
+    probe_label: str | None
+    probe: Best | None
+    """With its random-K baseline. None for a direction that is not a probe's."""
+    sweep: ReplaySummary
+    positive_control: PositiveControl | None
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Read the folder of a `causal` command, or the result file in it."""
+        file = Path(path) / RESULT_FILE if Path(path).is_dir() else Path(path)
+        return read_record(cls, file, "a causal result")
+
+    @property
+    def survived(self) -> bool | None:
+        """Whether the probe's finding held up causally. None if it found nothing, or this sweep did not settle it."""
+        probe, sweep = self.probe, self.sweep
+        if probe is None or probe.verdict != "signal" or self.label != self.probe_label or not self.outcome_measured:
+            return None
+        if probe.layer not in sweep.layers or probe.position != sweep.position or self.verdict == "inconclusive":
+            return None
+        # Moving some tool's name says nothing of the label, either way.
+        return (self.moves_label or None) if self.verdict == "lever" else False
+
+    @property
+    def notes(self) -> list[str]:
+        """What to know before quoting the verdict."""
+        notes = []
+        if self.label and not self.outcome_measured:
+            notes.append(f"This is about the target: {self.label} itself was not measured under steering.")
+        elif self.label and self.verdict == "lever" and not self.moves_label:
+            notes.append(f"This is about the target: {self.label} was measured too, and is not shown to move.")
+        if self.traces_needed:
+            notes.append(f"Settling it takes about {self.traces_needed} different instances, or more (--limit).")
+        if control := self.positive_control:
+            notes.append(f"Positive control: {control.intervention} changes {control.changed.mean:.0%} of decisions.")
+        return notes
+
+    def __str__(self) -> str:
+        random_k = "The direction is not a probe's, so it has no random-K baseline."
+        if best := self.probe:
+            random_k = (
+                f"The probe ({best.verdict}) has AUROC {best.auroc:.3f} at K={best.k}, the best of its sweep, and as "
+                f"many random dimensions {best.random_auroc:.3f}: a gap of {best.gap:+.3f}, against a bar of +0.10."
+            )
+        verdict = fill(" ".join([self.reason, *self.notes]), 120)
+        return f"{random_k}\n\n{self.sweep}\n\nVerdict: {self.verdict}\n{verdict}"

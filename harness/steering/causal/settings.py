@@ -1,0 +1,47 @@
+"""The settings of `causal`."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from harness.common.records import MAY_DIFFER
+from harness.runs.replay_settings import Alpha, ReplaySettings, Steer, SteeringSettings
+
+
+class CausalSettings(SteeringSettings):
+    alpha: tuple[Alpha, ...] = Field(
+        (0.05, 0.15, 0.5, 1.5),
+        description="Strengths in residual norms, each run with both signs: some up to 0.5, and one over 1.",
+        json_schema_extra=MAY_DIFFER,
+    )
+    steer: Steer = Field("continuous", description="At the fork, at every token from it, or at each such position.")
+    depth: Literal["turn", "episode"] = Field("turn", description="With episode, graded outcomes are compared too.")
+    max_new_tokens: int | None = Field(
+        None, ge=1, description="At depth turn: tokens drawn after the fork. Default: 16."
+    )
+    controls: int = Field(10, ge=10, le=1000, description="Random directions.", json_schema_extra=MAY_DIFFER)
+    label: str | None = Field(
+        None, description="Splits the shifts, and is the outcome. Default: the probe's.", json_schema_extra=MAY_DIFFER
+    )
+    limit: int = Field(12, ge=1, description="Replay N traces.", json_schema_extra=MAY_DIFFER)
+
+    @model_validator(mode="after")
+    def _is_a_sweep(self) -> Self:
+        sizes = [abs(alpha) for alpha in self.alpha if alpha]
+        if not sizes or min(sizes) > 0.5 or max(sizes) <= 1:
+            raise ValueError("--alpha counts residual norms, and needs a value up to 0.5 and a value over 1")
+        if self.max_new_tokens and self.depth != "turn":
+            raise ValueError("--max-new-tokens goes with --depth turn")
+        return self
+
+    @property
+    def replay(self) -> ReplaySettings:
+        """The sweep. A script would make the same calls whatever the steering, so the model takes over from it."""
+        return ReplaySettings(
+            **self.model_dump(exclude={"alpha", "label", "max_new_tokens"}),
+            alpha=tuple(sign * alpha for alpha in self.alpha for sign in (-1, 1) if alpha),
+            max_new_tokens=(self.max_new_tokens or 16) if self.depth == "turn" else None,
+            unit="norm",
+            score=True,
+            take_over=True,
+        )

@@ -1,0 +1,143 @@
+"""`rollprobe replay`: from a run and a direction to a run of steered arms."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from agents.errors import UserError
+from agents.settings import AgentSettings
+from agents.trace import Mark
+from harness.common.concurrency import Progress, silent
+from harness.pipeline.grading import recorded_instances
+from harness.pipeline.producer import Producer, fill_run
+from harness.runs.activations import Activations
+from harness.runs.manifest import Kind, RecordedReplaySettings, recorded
+from harness.runs.plan import PlannedTrace, arm_ids
+from harness.runs.replay_settings import ReplaySettings
+from harness.runs.settings import RunSettings
+from harness.runs.store import Run
+from harness.runs.stored import StoredLabels, StoredTrace
+from harness.steering.arms import Parent, Steering
+from harness.steering.summary import ReplaySummary, summarize_replay
+from harness.steering.work import ArmOrder, ReplayWork
+from tasks.base import Instance, Task
+
+if TYPE_CHECKING:
+    from harness.engine.loaded_model import LoadedModel
+
+
+@dataclass(frozen=True)
+class PlannedArm:
+    parent_id: str
+    instance_id: str
+    fork: Mark
+    arm: str
+    alpha: float
+
+
+def replay_run(
+    path: str | Path, out: str | Path, settings: ReplaySettings, task: Task | None = None, progress: Progress = silent
+) -> ReplaySummary:
+    """Fork the traces of the run `path`, steer them, and store every arm in the run `out`, or finish an earlier call.
+
+    `task` is needed only at depth `episode`, and only where the run's task cannot be imported by name.
+    """
+    Replay(path, settings, task).write(out, progress)
+    return summarize_replay(out)
+
+
+class Replay(Producer[ArmOrder]):
+    """The arms of a replay, which are planned and checked before any model loads."""
+
+    settings: ReplaySettings
+
+    def __init__(self, path: str | Path, settings: ReplaySettings, task: Task | None = None) -> None:
+        self.source = Run(path)
+        manifest = self.source.manifest
+        if manifest.kind is Kind.REPLAY:
+            raise UserError(f"{path} is itself a replay; replay the run that it came from")
+        if manifest.kind is not Kind.ROLLOUTS and settings.depth == "episode":
+            settings = settings.model_copy(update={"depth": "turn"})  # without a task there are no tools and no grader
+        self.steering = steering = Steering(self.source, settings)
+        task = (task or manifest.load_task(settings.task)) if settings.depth == "episode" else None
+        spec = manifest.model_spec(settings, layers={*manifest.layers, *steering.layers}, dtype=settings.dtype)
+
+        self.arms, skipped = _plan_arms(self.source, steering, settings)
+        plan = {id: PlannedTrace(arm.instance_id, manifest.plan[arm.parent_id]) for id, arm in self.arms.items()}
+        site = {"layer": steering.layers, "position": steering.position}
+        found = {"run": str(self.source.path.resolve()), "skipped": skipped, "vectors": steering.fingerprint}
+        request = manifest.replayed(RecordedReplaySettings(**recorded(settings) | site | found), plan)
+        work = ReplayWork(spec=spec, task=task, settings=settings, environment=manifest.environment)
+        super().__init__(request, work, settings)
+        self.backlog = (settings.workers - 1) * len(steering.plan)
+        self._instances: dict[str, Instance] = {}
+        self.parent = lru_cache(1)(self._parent)
+
+    @cached_property
+    def model(self) -> "LoadedModel":
+        """The model of a lone engine, which `causal` uses again."""
+        self.work.check(model := self.work.load())
+        return model
+
+    def write(self, out: str | Path, progress: Progress = silent) -> None:
+        if Path(out).resolve() == self.source.path.resolve():
+            raise UserError("a replay is a run of its own; choose another --out")
+        with Run.writing(out, create=True) as run:
+            fill_run(run, self, progress, lambda: self.model)
+
+    def order(self, id: str) -> ArmOrder:
+        planned = self.arms[id]
+        arm = self.steering.arm(planned.arm, planned.alpha, planned.parent_id, planned.fork)
+        return ArmOrder(id, self.parent(planned.parent_id, planned.fork), arm)
+
+    def key(self, id: str) -> str:
+        return self.arms[id].parent_id
+
+    def instances(self, ids: Sequence[str]) -> dict[str, Instance]:
+        if self.work.task is None or not ids:
+            return {}
+        parents = {self.key(id): self.arms[id].instance_id for id in ids}
+        self._instances = recorded_instances(self.source, self.work.task, parents)
+        return {id: self._instances[self.key(id)] for id in ids}
+
+    def store(self, run: Run, stored: StoredTrace, activations: Activations, labels: StoredLabels) -> None:
+        # A short arm costs less to make again than to flush, and resuming checks that each is whole.
+        run.add(stored, activations, labels, durable=self.work.task is not None)
+
+    def _parent(self, id: str, fork: Mark) -> Parent:
+        stored, made_with = self.source.trace(id), self.source.manifest.settings
+        if not isinstance(made_with, RunSettings):
+            return Parent(stored, fork, AgentSettings(thinking=made_with.thinking), run_seed=0, scripted=False)
+        return Parent(stored, fork, made_with, made_with.seed, self.source.manifest.forced, self._instances.get(id))
+
+
+def _plan_arms(source: Run, steering: Steering, settings: ReplaySettings) -> tuple[dict[str, PlannedArm], int]:
+    """By id; and how many traces were passed over for want of the position."""
+    arms, parents, skipped = {}, 0, 0
+    for stored in _first_attempts_first(source):
+        if stored.id == settings.patch:
+            continue  # its own vector would change nothing, and dilute the mean
+        if not (fork := steering.fork_of(stored)):
+            skipped += 1
+            continue
+        for id, arm in zip(arm_ids(stored.id, stored.trace.token_ids, steering.plan), steering.plan, strict=True):
+            arms[id] = PlannedArm(stored.id, stored.instance_id, fork, *arm)
+        parents += 1
+        if parents == settings.limit:
+            break
+    if not parents:
+        raise UserError(f"no trace of {source.path} has such a {steering.position} to fork at")
+    return arms, skipped
+
+
+def _first_attempts_first(run: Run) -> Iterator[StoredTrace]:
+    """So that a limit takes as many different instances as it can."""
+    later = {}
+    for stored in run.traces():
+        if stored.attempt:
+            later[stored.id] = stored.attempt
+        else:
+            yield stored
+    yield from map(run.trace, sorted(later, key=later.__getitem__))

@@ -1,0 +1,112 @@
+"""Steering an episode's replies as they are written."""
+
+from collections.abc import Sequence as Items
+from dataclasses import replace
+from math import isfinite
+from typing import cast
+
+import numpy as np
+
+from agents.loop import Episode, ReplyWriter
+from agents.positions import Watcher, layout_of
+from agents.trace import Mark, Position
+from harness.engine import Add, Erase, Intervention, Replace, Sequence
+from harness.runs.arm import Edit, Effect
+from harness.runs.replay_settings import ReplaySettings
+from harness.steering.arms import Arm, Change
+
+
+class SteeredWriter(ReplyWriter):
+    """Writes replies under the changes of `arm`, from `fork` on, which is the last token of `sequence`.
+
+    It may replace an episode's context with a fork of it, so close the one that the episode ends with.
+    """
+
+    def __init__(self, sequence: Sequence, arm: Arm, fork: Mark, settings: ReplaySettings) -> None:
+        self._arm = arm
+        self._limit = settings.max_new_tokens and fork.token_index + 1 + settings.max_new_tokens
+        self._repeated = fork.position if settings.steer == "every_turn" and arm.changes else None
+        self._rows: dict[Intervention, int] = {}
+        self._steer(sequence, fork.token_index, None if settings.steer == "continuous" else fork.token_index + 1)
+
+    def edits(self, sequence: Sequence) -> tuple[Edit, ...]:
+        """What has been applied so far."""
+        edits = []
+        for intervention, row in self._rows.items():
+            if applied := sequence.applied[intervention]:
+                before, after, intended, change = np.mean(list(applied.values()), axis=0).tolist()
+                effect = Effect(tokens=len(applied), before=before, after=after, intended=intended, change=change)
+                edits.append(
+                    Edit(
+                        kind=self._arm.changes[row].kind,
+                        layer=intervention.layer,
+                        start=intervention.start,
+                        stop=intervention.stop,
+                        amount=self._arm.changes[row].amount,
+                        row=row,
+                        effect=effect if isfinite(before + after + intended + change) else None,
+                    )
+                )
+        return tuple(edits)
+
+    def force(self, episode: Episode, reply: Items[int], start: int, hold: list[int]) -> None:
+        for index in self._unsteered(episode, reply, start):
+            self._steer(sequence_of(episode), index, index + 1)
+        super().force(episode, reply, start, hold)
+
+    async def draw(self, episode: Episode, start: int, deadline: float | None) -> list[int]:
+        if self._repeated is Position.LAST_PROMPT and start - 1 > self._steered:
+            self._steer(sequence_of(episode), start - 1, start)
+        if self._repeated in (None, Position.LAST_PROMPT):
+            return await self._draw_once(episode, start, deadline)
+        # The other positions show only in what follows them. So a scout draws the reply, the real sequence takes its
+        # tokens up to the first such position and is steered there, and so on until a scout finds none.
+        real = sequence_of(episode)
+        while True:
+            await real.compute(len(real.tokens) - 1)
+            episode.context, spare = (scout := real.fork()), real
+            try:
+                reply = await self._draw_once(episode, start, deadline)
+                if not (indices := self._unsteered(episode, reply, start)):
+                    return reply
+                episode.context, spare = real, scout
+            finally:
+                spare.close()
+            watch, length = Watcher(episode.codec, start, episode.settings.positions), len(real.tokens)
+            kept = reply[: indices[0] + 1 - start]
+            held = [index - 1 for index, token in enumerate(kept, start) if watch(index, token) and index >= length]
+            self._steer(real, indices[0], indices[0] + 1)
+            real.append(kept[length - start :], hold=held)
+
+    async def _draw_once(self, episode: Episode, start: int, deadline: float | None) -> list[int]:
+        sequence, sampling = sequence_of(episode), episode.sampling(start, deadline)
+        if self._limit:
+            sampling = replace(sampling, max_tokens=min(sampling.max_tokens, self._limit - len(sequence.tokens)))
+        await sequence.sample(sampling)
+        return sequence.tokens[start:]
+
+    def _steer(self, sequence: Sequence, start: int, stop: int | None) -> None:
+        self._steered = start
+        for row, change in enumerate(self._arm.changes):
+            intervention = _intervention(change, start, stop)
+            sequence.intervene(intervention)
+            self._rows[intervention] = row
+
+    def _unsteered(self, episode: Episode, reply: Items[int], start: int) -> list[int]:
+        """The positions of a reply that are still to be steered."""
+        if self._repeated is None:
+            return []
+        marks = layout_of(episode.codec, reply, start, len(episode.parse(reply).calls)).marks(0, [self._repeated])
+        return [mark.token_index for mark in marks if mark.token_index > self._steered]
+
+
+def sequence_of(episode: Episode) -> Sequence:
+    return cast(Sequence, episode.context)
+
+
+def _intervention(change: Change, start: int, stop: int | None) -> Intervention:
+    if change.kind == "erase":
+        return Erase(change.layer, change.vector, change.centre, start=start, stop=stop)
+    if change.kind == "replace":
+        return Replace(change.layer, change.vector, start=start, stop=stop)
+    return Add(change.layer, change.vector, change.amount, change.kind == "add_relative", start=start, stop=stop)

@@ -1,0 +1,122 @@
+"""What a replay found: each dose beside its random controls, and how faithful the unsteered arms were."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean
+
+from agents.errors import UserError
+from agents.trace import Record
+from harness.runs.arm import Mismatch
+from harness.runs.store import Run
+from harness.runs.summary import error_lines, errors_of
+from harness.steering.measures import FLIPPED, measure
+from probing.steering.doses import Comparison, Dose, doses
+
+MISMATCHES_SHOWN = 3
+WHOLE_EDITS = ("erase", "patch")
+
+
+class ReplaySummary(Record):
+    run: str
+    layers: tuple[int, ...]
+    position: str
+    unit: str
+    """What alpha counts; or `erase` or `patch`, which have only alpha 1."""
+    steer: str
+    depth: str
+    scripted: bool
+    """Whether the replies were forced, so that steering could not change them."""
+    parents: int
+    skipped: int
+    """Traces that lack the position."""
+    planned: int
+    traces: int
+    departures: tuple[str, ...]
+    """Parents whose tokens the unsteered arm did not reproduce."""
+    mismatches: dict[str, tuple[Mismatch, ...]]
+    """By parent: calls that gave another result when its environment was restored."""
+    targets: dict[str, int]
+    """The strings scored, each with its number of parents."""
+    target_logprob: float | None
+    control_logprob: float | None
+    """Unsteered means."""
+    doses: tuple[Dose, ...]
+    errors: dict[str, str]
+
+    def __str__(self) -> str:
+        edit = f"alpha 1 is --{self.unit}" if self.unit in WHOLE_EDITS else f"alpha: {self.unit}"
+        lines = [
+            f"{self.run}: {self.traces} of {self.planned} arms of {self.parents} traces, to depth {self.depth}",
+            f"Steered ({self.steer}) at layer {', '.join(map(str, self.layers))} {self.position}; {edit}.",
+        ]
+        if self.scripted and self.depth != "logprobs":
+            lines.append("The replies are scripted, so steering cannot change them. --take-over lets the model write.")
+        if self.skipped:
+            lines.append(f"{self.skipped} traces have no such position, and were left out.")
+        if self.departures:
+            lines.append(
+                f"{len(self.departures)} unsteered arms differ from their stored traces, such as {self.departures[0]}. "
+                "Effects are measured against the unsteered arms."
+            )
+        if self.mismatches:
+            lines.append(f"Restoring the environment gave other results in {len(self.mismatches)} traces:")
+            for id, (first, *_) in list(self.mismatches.items())[:MISMATCHES_SHOWN]:
+                lines.append(f"  {id}, turn {first.turn}: recorded {first.recorded}, found {first.found}")
+        if self.targets:
+            named = ", ".join(map(repr, list(self.targets)[:5]))
+            lines.append(
+                f"Target {named}: log-probability {self.target_logprob:.2f}; its controls {self.control_logprob:.2f}."
+            )
+        for dose in self.doses:
+            lines += ["", *_dose_lines(dose)]
+        return "\n".join(lines + error_lines(self.errors))
+
+
+def _dose_lines(dose: Dose) -> list[str]:
+    norms = dose.norms
+    head = f"alpha {dose.alpha:+g}: " + (
+        f"norm {norms.before:.4g} to {norms.after:.4g}, changed by {norms.change:.3g} of {norms.intended:.3g} intended"
+        if norms
+        else "the norm overflowed"
+    )
+    if not dose.applied:
+        return [head, "  Rounding spoilt the change, so this dose shows nothing. Use --dtype float32."]
+    shown = {name: compared for name, compared in dose.measures.items() if not name.startswith(FLIPPED)}
+    width = max(map(len, shown), default=0)
+    lines = [head, *(f"  {name:<{width}}  {c.direction!s:<26}{_random(c)}" for name, c in shown.items())]
+    if split := [f"{word} {found['relative']}" for word, found in dose.by_label.items() if found]:
+        lines.append(f"  relative, by label: {'; '.join(split)}")
+    if (fit := dose.temperature) and fit.explained:
+        lines.append(f"  logits x {fit.logit_scale:.2f} leaves {fit.unexplained:.3g} of KL {fit.divergence:.3g} nats")
+    return lines
+
+
+def _random(compared: Comparison) -> str:
+    return f"random {min(compared.random):+.2f} to {max(compared.random):+.2f}" if compared.random else "random unknown"
+
+
+def summarize_replay(path: str | Path, parent_labels: Mapping[str, bool] | None = None) -> ReplaySummary:
+    """Compare the arms of a replay with their unsteered arms. `parent_labels`, by trace id, split the shifts."""
+    run = Run(path)
+    if (settings := run.manifest.replay) is None:
+        raise UserError(f"{path} is not a replay")
+    arms, unsteered = measure(run, parent_labels)
+    readings = [replayed.reading for replayed in unsteered if replayed.reading]
+    return ReplaySummary(
+        run=str(path),
+        layers=settings.layer,
+        unit="erase" if settings.erase else "patch" if settings.patch else settings.unit,
+        **settings.model_dump(include={"position", "steer", "depth", "skipped"}),
+        scripted=run.manifest.forced,
+        parents=len(unsteered),
+        planned=len(run.manifest.plan),
+        traces=len(run.ids()),
+        departures=tuple(replayed.parent_id for replayed in unsteered if replayed.follows_parent is False),
+        mismatches={replayed.parent_id: replayed.mismatches for replayed in unsteered if replayed.mismatches},
+        targets=dict(Counter(reading.target.text for reading in readings).most_common()),
+        target_logprob=fmean(reading.target.unsteered for reading in readings) if readings else None,
+        control_logprob=fmean(c.unsteered for reading in readings for c in reading.controls) if readings else None,
+        doses=doses(arms),
+        errors=errors_of(run),
+    )

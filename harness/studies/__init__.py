@@ -1,0 +1,1 @@
+"""Questions asked of runs: probes, the guard, claims and the memory study."""

@@ -1,0 +1,96 @@
+"""`rollprobe claim test`: one attempt at a registered claim, from the gate to the card."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+from harness.common.concurrency import Progress, on_interrupt, silent
+from harness.engine.identity import check_same_model
+from harness.engine.loaded_model import tokenizer_hash
+from harness.engine.loading import weights_environment
+from harness.runs.store import Run
+from harness.studies.claims.banks import ClaimFile
+from harness.studies.claims.experiments import Experiments
+from harness.studies.claims.registry import store
+from harness.studies.claims.results import ClaimResult, Provenance
+from harness.studies.claims.scoring import PairModel
+from harness.studies.claims.settings import ClaimSettings, PairsSettings
+from probing.claims import admission
+from probing.claims.criteria import check, judge, survived
+from probing.claims.ledger import Finished, Ledger, Started, Subject
+
+
+def attempt_claim(
+    path: str | Path, ledger: str | Path, settings: ClaimSettings | None = None, progress: Progress = silent
+) -> ClaimResult:
+    """Run a claim's experiments and judge them. The attempt is in the ledger before anything is measured."""
+    settings = settings or ClaimSettings()
+    file, book = ClaimFile.read(path, settings.trust_remote_code), Ledger(ledger)
+    claim, registration = file.claim, admission.check_registered(book, file.claim, file.hash)
+    chosen = _model_settings(file, settings)
+    model = PairModel.load(chosen)
+    environment = _environment(model)
+    for run in (Run(file.folder / bank.run) for bank in (claim.bank, claim.estimation) if bank.run):
+        check_same_model(run.path, run.manifest.environment, chosen.model, {"tokenizer": environment["tokenizer"]})
+    experiments = Experiments(file, model, progress)
+    subject = Subject(model=chosen.model, weights=environment["weights"], dtype=chosen.dtype)
+
+    line = admission.admit(book, claim, subject, [key for pair in file.bank for key in pair.keys])
+    try:
+        with on_interrupt():
+            evidence = experiments.run()
+            checks = judge(claim, evidence)
+    except BaseException as error:
+        stopped = isinstance(error, KeyboardInterrupt)
+        book.append(Finished(started=line, outcome="interrupted" if stopped else "error", detail=str(error)[:300]))
+        raise
+
+    with book.locked() as events:
+        layers = claim.claimed_layers(evidence.block_count)
+        if claim.builds_on:
+            lack = admission.lacking_support(events, claim, subject, layers)
+            checks.append(check("level", f"{claim.builds_on} {lack or 'agrees at level 2'}", lack is None, ">=", 1))
+        failed = dict.fromkeys(each.criterion for each in checks if not each.passed)
+        cards = [name for event in events if isinstance(event, Finished) for name in event.files]
+        atlas = f"atlas/{claim.name}/"
+        result = ClaimResult(
+            passed=not failed,
+            level=None if failed else claim.level,
+            card=None if failed else f"{atlas}v{1 + sum(name.startswith(atlas) for name in cards)}.json",
+            claim=claim,
+            checks=checks,
+            evidence=evidence,
+            provenance=Provenance(
+                claim_hash=registration.hash,
+                registered=registration.time,
+                ledger_line=line,
+                earlier_attempts=sum(isinstance(event, Started) for event in events[: line - 1]),
+                model=chosen.model,
+                revision=model.revision,
+                environment=environment,
+            ),
+        )
+        files = store(book, f"results/{line:04}-{claim.name}.json", result)
+        book.append(
+            Finished(
+                started=line,
+                outcome="failed" if failed else "passed",
+                detail=result.card or ", ".join(failed),
+                survived=survived(checks),
+                layers=layers,
+                files=files | (store(book, result.card, result) if result.card else {}),
+            )
+        )
+    return result
+
+
+def _model_settings(file: ClaimFile, settings: ClaimSettings) -> PairsSettings:
+    """The claim's own model and precision, unless the settings name others."""
+    claim, beside = file.claim, file.folder / file.claim.model
+    own = {"model": str(beside.resolve()) if beside.is_dir() else claim.model, "revision": claim.revision}
+    stated = ({} if settings.model else own) | {"dtype": claim.dtype}
+    return PairsSettings(**stated | settings.model_dump(exclude_none=True))
+
+
+def _environment(model: PairModel) -> dict[str, str]:
+    libraries = {library: version(library) for library in ("rollprobe", "torch", "transformers", "numpy")}
+    return weights_environment(model.scanner.model) | {"tokenizer": tokenizer_hash(model.codec)} | libraries

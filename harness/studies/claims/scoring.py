@@ -1,0 +1,80 @@
+"""A model that scores pairs, and `rollprobe pairs`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from agents.codec import ChatCodec
+from agents.errors import InfrastructureError, UserError
+from harness.common.concurrency import Progress, silent
+from harness.engine import Skip
+from harness.engine.loaded_model import hub_commit, load_codec, load_weights
+from harness.engine.scan import Scanner
+from harness.engine.spec import ModelSpec
+from harness.engine.token_pairs import TokenPair
+from harness.studies.claims.settings import PairsSettings
+from probing.claims.evidence import Mean, Measured, Value
+from tasks.pairs import Pair, read_pairs
+from tasks.pairs.bank import Text
+
+
+@dataclass(frozen=True)
+class PairModel:
+    scanner: Scanner
+    codec: ChatCodec
+    revision: str | None
+
+    @classmethod
+    def load(cls, settings: PairsSettings) -> Self:
+        codec = load_codec(ModelSpec.of(settings))
+        return cls(Scanner(load_weights(settings), settings), codec, hub_commit(settings))
+
+    def encode(self, text: Text) -> tuple[int, ...]:
+        """With no chat template, only the tokenizer's default special tokens, and none spelled by the text itself."""
+        return tuple(self.codec.tokenizer.encode(text, split_special_tokens=True)) if isinstance(text, str) else text
+
+    def tokens(self, pairs: Sequence[Pair]) -> list[TokenPair]:
+        encoded = [TokenPair(self.encode(pair.good), self.encode(pair.bad), pair.context) for pair in pairs]
+        for pair, ids in zip(pairs, encoded, strict=True):
+            if min(len(ids.good), len(ids.bad)) < 2:
+                texts = f"{pair.good!r:.80} against {pair.bad!r:.80}"
+                raise UserError(f"{texts}: each text needs two tokens, since the first is given and not scored")
+        self.scanner.check(encoded)
+        return encoded
+
+
+class PairScores(Measured):
+    pairs: int
+    margin: float
+    margin_low: Value
+    margin_high: Value
+    accuracy: float
+    """The share of pairs whose margin is positive."""
+    dtype: str
+    skip_layers: tuple[int, ...]
+
+    def __str__(self) -> str:
+        margin = Mean(mean=self.margin, low=self.margin_low, high=self.margin_high)
+        return f"margin {margin}, accuracy {self.accuracy:.3f}, on {self.pairs} pairs"
+
+
+def score_pairs(path: str | Path, settings: PairsSettings, progress: Progress = silent) -> PairScores:
+    """The mean of log p(good) - log p(bad) over a file of pairs, with its 95% interval."""
+    pairs, skipped = read_pairs(path)[: settings.limit], tuple(sorted(set(settings.skip_layers)))
+    model = PairModel.load(settings)
+    margins_P = model.scanner.margins(model.tokens(pairs), [[Skip(layer) for layer in skipped]], progress).margins_CP[0]
+    if not np.isfinite(margins_P).all():
+        raise InfrastructureError(f"the model's log-probabilities are not finite in {settings.dtype}")
+    margin = Mean.of(margins_P, [pair.group for pair in pairs])
+    return PairScores(
+        pairs=len(pairs),
+        margin=margin.mean,
+        margin_low=margin.low,
+        margin_high=margin.high,
+        accuracy=(margins_P > 0).mean(),
+        dtype=settings.dtype,
+        skip_layers=skipped,
+    )

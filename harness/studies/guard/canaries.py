@@ -1,0 +1,86 @@
+"""Giving a probe its canaries and its origin, from the data it was trained on. No model is loaded."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from agents.conversation import calls_of, normalised
+from agents.errors import UserError
+from agents.trace import Message, StopReason
+from harness.common.paths import OneOrMorePaths, as_paths
+from harness.common.records import digest
+from harness.runs.manifest import Kind
+from harness.runs.store import Run
+from harness.studies.guard.sources import StoredTokens, has_tokens, traces_file
+from probing.dataset import ActivationDataset
+from probing.guard.drift import CANARIES
+from probing.probe import Origin, Probe
+
+CANARY_COUNT = 9
+
+
+def anchored(probe: Probe, dataset: ActivationDataset, sources: OneOrMorePaths) -> Probe:
+    """The probe as a guard needs it. `dataset` is `load_dataset(sources)`.
+
+    If no source has tokens, as a bare activations.parquet has not, it gets no canaries and every guard refuses it.
+    """
+    paths = as_paths(sources)
+    tokens, usable = StoredTokens(paths, dataset.merged_from), set(filter(has_tokens, paths))
+    probe = replace(probe, card=probe.card.model_copy(update={"origin": _origin(paths)}))
+    return with_canaries(probe, dataset, tokens.read, lambda trace_id: tokens.locate(trace_id)[0] in usable)
+
+
+def with_canaries(
+    probe: Probe,
+    dataset: ActivationDataset,
+    read: Callable[[Collection[str]], Iterable[tuple[str, Sequence[int]]]],
+    readable: Callable[[str], bool] = lambda trace_id: True,
+) -> Probe:
+    """The shortest prefixes, of different instances, that end at the probe's position, with their stored vectors."""
+    numbers = dataset.rows_at(probe.site)
+    rows = dataset.rows.select(["token_index", "trace_id", "instance_id"]).take(numbers).to_pydict()
+    chosen: dict[str, tuple[str, int, int]] = {}
+    for index, trace_id, instance, number in sorted(zip(*rows.values(), numbers, strict=True)):
+        if len(chosen) < CANARY_COUNT and instance not in chosen and readable(trace_id):
+            chosen[instance] = trace_id, index, number
+    if not chosen:
+        return probe
+    trace_ids, indices, picked = zip(*chosen.values(), strict=True)
+    tokens = dict(read(trace_ids))
+    canaries = tuple(tuple(tokens[trace_id][: index + 1]) for trace_id, index in zip(trace_ids, indices, strict=True))
+    vectors = dataset.vectors(numbers[numbers.searchsorted(picked)])
+    return Probe(probe.card.model_copy(update={"canaries": canaries}), {**probe.tensors, CANARIES: vectors})
+
+
+def reply_hashes(messages: Sequence[Message]) -> tuple[str, ...]:
+    replies = (message for message in normalised(messages) if message["role"] == "assistant")
+    return tuple(digest([reply["content"], [call.model_dump() for call in calls_of(reply)]]) for reply in replies)
+
+
+def _origin(paths: Sequence[Path]) -> Origin:
+    origins = [_origin_of(path) for path in paths]
+    # What the sources disagree on is unknown.
+    agreed = {key: value for key, value in origins[0].items() if all(other.get(key) == value for other in origins)}
+    return Origin(datasets=tuple(str(path.resolve()) for path in paths), **agreed)
+
+
+def _origin_of(path: Path) -> dict[str, Any]:
+    run = Run(path)
+    if run.exists:
+        plain = run.manifest.origin is Kind.PROMPTS
+        thinking = run.manifest.settings.thinking
+        return {
+            "prompt_only": plain,
+            "thinking": "default" if thinking is None else "on" if thinking else "off",
+            "examples": () if plain else reply_hashes(next(run.traces()).trace.messages),
+        }
+    if not has_tokens(path):
+        return {}
+    try:
+        reasons = pq.read_table(traces_file(path), columns=["stop_reason"])["stop_reason"].unique().to_pylist()
+    except (OSError, ValueError) as error:
+        raise UserError(f"{traces_file(path)} is damaged: {error}") from error
+    return {"prompt_only": reasons == [StopReason.PROMPT_ONLY]}

@@ -1,0 +1,61 @@
+"""The functions behind `rollprobe assess` and `rollprobe refit`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from agents.errors import UserError
+from harness.collect.prompts import Prompt
+from harness.common.concurrency import Progress, silent
+from harness.common.paths import OneOrMorePaths, as_list
+from harness.engine.spec import ModelSpec, WeightSettings
+from harness.studies.guard.settings import AssessSettings
+from harness.studies.guard.sources import open_gate
+from probing.guard.gate import Assessment, Gate
+from tasks.rows import read_rows
+
+
+def assess_prompts(
+    sources: OneOrMorePaths, prompts: str | Path, settings: AssessSettings, progress: Progress = silent
+) -> list[Assessment]:
+    """Assess each row `{prompt or messages, tools?}` of a file."""
+    rows = [(row.given, row.tools or ()) for row in read_rows(prompts, Prompt)]
+    from harness.studies.guard.guard import AgentProbeGuard
+
+    return AgentProbeGuard.load(sources, settings).assess_many(rows, progress)
+
+
+def refit_guard(
+    sources: OneOrMorePaths,
+    out: str | Path,
+    settings: WeightSettings,
+    runs: Mapping[str, OneOrMorePaths] | None = None,
+    progress: Progress = silent,
+) -> Gate:
+    """Recapture each probe's stored traces with this model, train it again on its own label, and save all in `out`.
+
+    A probe knows the runs it was trained on; `runs` gives others, by the probe's name. A lone probe is saved as a
+    probe, and anything else as a guard with its thresholds.
+    """
+    from harness.studies.guard.refit import refit_on_runs, stored_rows
+
+    gate, runs, out = open_gate(sources), runs or {}, Path(out)
+    if unknown := runs.keys() - gate.probes.keys():
+        raise UserError(f"the guard has no probe {min(unknown)}; it has {', '.join(gate.probes)}")
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} exists; choose a new or empty folder")
+    data = {name: as_list(runs.get(name, probe.card.origin.datasets)) for name, probe in gate.probes.items()}
+    rows = {name: stored_rows(name, probe, data[name]) for name, probe in gate.probes.items()}
+
+    from harness.engine.loaded_model import LoadedModel
+
+    model = LoadedModel.load(ModelSpec.of(settings, layers=gate.layers), capture_only=True)
+    probes = {
+        name: refit_on_runs(probe, rows[name], data[name], model, progress) for name, probe in gate.probes.items()
+    }
+    refitted = replace(gate, probes=probes)
+    if gate.policy == Gate.of([gate.deciding]).policy:
+        refitted.deciding.save(out)
+    else:
+        refitted.save(out)
+    return refitted

@@ -1,0 +1,96 @@
+"""`run --guard`: scoring each turn from the vectors that the rollout has already captured."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from agents.errors import UserError
+from agents.loop import AfterTurn, Episode
+from agents.trace import StopReason, Trace
+from harness.collect.attempt import Job
+from harness.common.concurrency import call
+from harness.common.plugins import import_object
+from harness.engine.spec import ModelSpec
+from harness.runs.settings import RunSettings
+from harness.runs.stored import GuardScore
+from harness.studies.guard.environment import check_environment, check_thinking, doubts, refit_command
+from harness.studies.guard.sources import open_gate
+from probing.dataset import Site
+from probing.guard.gate import Assessment, Gate
+from tasks.base import Instance
+
+if TYPE_CHECKING:
+    from harness.engine import Sequence
+    from harness.engine.loaded_model import LoadedModel
+
+
+@dataclass(frozen=True)
+class Escalation:
+    """What `--on-escalate` is called with. It answers "skip" to end the trace, and "proceed" or None to go on."""
+
+    instance: Instance
+    attempt: int
+    trace: Trace
+    """As it would be stored if it ended here."""
+    assessment: Assessment
+
+
+@dataclass(frozen=True)
+class LiveGuard:
+    """The `GuardHook` of rollouts."""
+
+    source: str
+    gate: Gate
+    stops: bool
+    on_escalate: Callable[[Escalation], str | None] | None
+
+    @classmethod
+    def open(cls, settings: RunSettings) -> Self:
+        gate = open_gate(str(settings.guard))
+        for name, probe in gate.probes.items():
+            if probe.site.position not in settings.positions:
+                raise UserError(f"the probe {name} reads {probe.site.position}, which --positions leaves out")
+        callback = import_object(settings.on_escalate) if settings.on_escalate else None
+        if settings.on_escalate and not callable(callback):
+            raise UserError(f"{settings.on_escalate} is not a function")
+        gate = gate.with_policy(skip_below=settings.skip_below, escalate_below=settings.escalate_below)
+        return cls(str(settings.guard), gate, settings.guard_mode == "stop", callback)
+
+    @property
+    def identity(self) -> str:
+        return f"{', '.join(self.gate.probes)} ({self.gate.fingerprint()})"
+
+    @property
+    def layers(self) -> list[int]:
+        return self.gate.layers
+
+    def check(self, model: "LoadedModel", spec: ModelSpec) -> None:
+        check_environment(self.gate, model, refit_command([self.source], self.gate, spec))
+        for name, probe in self.gate.probes.items():
+            check_thinking(name, probe, model.codec, spec.thinking)
+        for doubt in doubts(self.gate):
+            logging.getLogger(__name__).warning(doubt)
+
+    def watching(self, sequence: "Sequence", job: Job, log: list[GuardScore]) -> AfterTurn:
+        async def after_turn(episode: Episode, going_on: bool) -> StopReason | None:
+            def history(site: Site) -> tuple[np.ndarray, np.ndarray]:
+                marks = [mark for mark in episode.marks if mark.position == site.position]
+                row = sequence.engine.layers.index(site.layer)
+                vectors = [sequence.captured[mark.token_index][row].float().numpy() for mark in marks]
+                return np.array(vectors), np.array([mark.turn for mark in marks])
+
+            assessment = self.gate.assess(history)
+            log.append(GuardScore(turn=len(episode.turns) - 1, scores=assessment.scores, action=assessment.action))
+            stop = going_on and self.stops and assessment.action == "skip"
+            if going_on and self.on_escalate and assessment.action == "escalate":
+                escalation = Escalation(job.instance, job.attempt, episode.trace(StopReason.GUARD), assessment)
+                answer = await call(True, self.on_escalate, escalation)
+                if answer not in ("skip", "proceed", None):
+                    raise UserError(f'--on-escalate must return "skip", "proceed" or None, not {answer!r:.80}')
+                stop = answer == "skip"
+            return StopReason.GUARD if stop else None
+
+        return after_turn

@@ -1,0 +1,104 @@
+"""Training a probe again on the same tokens, as this model computes them here. Nothing is rolled out."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from agents.errors import UserError
+from harness.common.concurrency import Progress
+from harness.common.paths import as_paths
+from harness.engine.identity import check_same_model
+from harness.pipeline.forcing import force_each
+from harness.runs.activations import Activations
+from harness.runs.datasets import load_dataset
+from harness.runs.manifest import Kind
+from harness.runs.store import Run
+from harness.studies.guard.canaries import anchored, with_canaries
+from harness.studies.guard.sources import StoredTokens, has_tokens
+from probing.analysis.samples import LabelledRows
+from probing.analysis.sweep import Sweep
+from probing.analysis.training import train_probe
+from probing.analysis.verdict import analyse
+from probing.dataset import ActivationDataset
+from probing.probe import Probe
+
+if TYPE_CHECKING:
+    from harness.engine.loaded_model import LoadedModel
+
+Tokens = Callable[[Collection[str]], Iterable[tuple[str, Sequence[int]]]]
+_REFITTED = " Refitted at a site and K that were chosen earlier, which these figures do not correct for."
+
+
+def stored_rows(name: str, probe: Probe, sources: Sequence[str | Path]) -> ActivationDataset:
+    """The labelled rows at the probe's position. Needs no model, so that bad data is refused before one loads."""
+    paths = as_paths(sources)
+    if not paths or not all(map(has_tokens, paths)):
+        where = next((f"{path} has none" for path in paths if not has_tokens(path)), "it names no run")
+        raise UserError(f"refitting {name} needs its traces' tokens, and {where}; give a run with --run {name}=RUN")
+    if replays := [path for path in paths if Run(path).exists and Run(path).manifest.kind is Kind.REPLAY]:
+        raise UserError(f"{replays[0]} is a replay, and its tokens alone do not hold the steering; use another run")
+    dataset = load_dataset(paths)
+    site = next((site for site in dataset.sites if site.position == probe.site.position), None)
+    if site is None:
+        raise UserError(f"the probe {name} reads {probe.site.position}, which {paths[0]} did not capture")
+    settings = probe.card.settings.model_copy(update={"layers": (site.layer,), "positions": (site.position,)})
+    labelled = LabelledRows(dataset, settings)
+    Sweep(labelled, settings)
+    numbers = dataset.rows_at(site)
+    return replace(dataset, rows=dataset.rows.take(numbers[labelled.values[numbers] >= 0]), read=_not_captured)
+
+
+def _not_captured(numbers: np.ndarray) -> np.ndarray:
+    raise RuntimeError("these rows are still to be captured")
+
+
+def refit_on_runs(
+    probe: Probe, stored: ActivationDataset, sources: Sequence[str | Path], model: "LoadedModel", progress: Progress
+) -> Probe:
+    """`stored` is `stored_rows` of the same sources."""
+    check_same_model(sources[0], stored.environment, "this model", {"tokenizer": model.environment["tokenizer"]})
+    tokens = StoredTokens(as_paths(sources), stored.merged_from)
+    fitted, dataset = _refit(probe, stored.rows, tokens.read, model, progress)
+    return anchored(fitted, replace(dataset, merged_from=stored.merged_from), sources)
+
+
+def refit_on_tokens(
+    probe: Probe, rows: pa.Table, tokens: Mapping[str, Sequence[int]], model: "LoadedModel", progress: Progress
+) -> Probe:
+    def read(trace_ids: Collection[str]) -> Iterable[tuple[str, Sequence[int]]]:
+        return ((trace_id, tokens[trace_id]) for trace_id in trace_ids)
+
+    fitted, dataset = _refit(probe, rows, read, model, progress)
+    origin = probe.card.origin.model_copy(update={"datasets": ()})
+    return with_canaries(replace(fitted, card=fitted.card.model_copy(update={"origin": origin})), dataset, read)
+
+
+def _refit(
+    probe: Probe, rows: pa.Table, read: Tokens, model: "LoadedModel", progress: Progress
+) -> tuple[Probe, ActivationDataset]:
+    card, site = probe.card, probe.site
+    numbers = defaultdict(list)
+    for number, trace_id in enumerate(rows["trace_id"].to_pylist()):
+        numbers[trace_id].append(number)
+    indices, vectors = rows["token_index"].to_numpy(), np.empty((len(rows), model.engine.width), np.float32)
+
+    def keep(trace_id: str, found: Activations) -> None:
+        vectors[numbers[trace_id]] = found.at(site.layer, indices[numbers[trace_id]])
+
+    jobs = ((id, tokens, indices[numbers[id]].tolist()) for id, tokens in read(numbers))
+    force_each(model.engine, jobs, keep, lambda done: progress(done, len(numbers)))
+    columns = {name: rows[name] for name in rows.column_names} | {"layer": pa.repeat(site.layer, len(rows))}
+    dataset = ActivationDataset.from_arrays(columns, vectors, model.environment)
+    fixed = {"layers": (site.layer,), "positions": (site.position,), "k": (card.metrics.k,), "compare": "none"}
+    report = analyse(dataset, card.settings.model_copy(update=fixed))
+    update = {"reason": report.reason + _REFITTED}
+    if report.verdict == "signal" != card.verdict:
+        # One cell can pass alone that failed as the best of a sweep. That is no new evidence.
+        update = {"verdict": card.verdict, "reason": card.reason.removesuffix(_REFITTED) + _REFITTED}
+        report = report.model_copy(update={"best": report.best.model_copy(update={"verdict": card.verdict})})
+    return train_probe(dataset, report.model_copy(update=update)), dataset

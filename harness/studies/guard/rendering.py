@@ -1,0 +1,62 @@
+"""Laying a conversation out for a probe as its training data was."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from agents.codec import ChatCodec
+from agents.conversation import Transcriber
+from agents.errors import UserError
+from agents.tools import Schema
+from agents.trace import Message, Trace
+from harness.collect.prompts import as_messages, prompt_trace
+from harness.studies.guard.canaries import reply_hashes
+from harness.studies.guard.environment import THINKING, check_thinking, renders_alike
+from harness.studies.guard.settings import AssessSettings
+from probing.guard.gate import Gate
+
+Chat = str | Sequence[Message]
+
+
+class ConversationRenderer:
+    """Turns chats into traces for each probe of a gate. `codec` renders with `settings.thinking`."""
+
+    def __init__(self, gate: Gate, codec: ChatCodec, settings: AssessSettings) -> None:
+        self._examples = settings.example_replies
+        self._origins = {name: probe.card.origin for name, probe in gate.probes.items()}
+        transcriber = cache(lambda on: Transcriber(codec if on == settings.thinking else codec.with_thinking(on)))
+        self._transcribers: dict[str, Transcriber] = {}
+        for name, probe in gate.probes.items():
+            thinking, trained = settings.thinking, probe.card.origin.thinking
+            if thinking is not None:
+                check_thinking(name, probe, codec, thinking)
+            elif trained:
+                thinking = THINKING[trained]
+            elif not renders_alike(transcriber(True).codec, transcriber(False).codec):
+                raise UserError(
+                    f"the probe {name} does not record whether its run had --thinking or --no-thinking; say which"
+                )
+            self._transcribers[name] = transcriber(thinking)
+        self.passing = {
+            name: _ending(self._transcribers[name].codec) * o.prompt_only for name, o in self._origins.items()
+        }
+        """Tokens at the end that a longer conversation need not start with. A rollout's layout has none."""
+
+    def trace(self, name: str, conversation: Chat, tools: Sequence[Schema]) -> Trace:
+        origin, transcriber = self._origins[name], self._transcribers[name]
+        if origin.prompt_only:
+            return prompt_trace(transcriber.codec, conversation, tools)
+        messages = as_messages(conversation)
+        if self._examples is not None:
+            return transcriber.trace(messages, tools, self._examples)
+        replies, known = reply_hashes(messages), origin.examples or ()
+        if replies and origin.examples is None:
+            raise UserError(
+                f"the probe {name} does not record how many replies are worked examples; give --example-replies"
+            )
+        return transcriber.trace(messages, tools, len(known) if replies[: len(known)] == known else 0)
+
+
+def _ending(codec: ChatCodec) -> int:
+    """How many tokens follow the last message's text."""
+    first, second = (codec.opening([{"role": "user", "content": text}])[::-1] for text in ("a", "1"))
+    return next(count for count, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)

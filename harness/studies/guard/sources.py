@@ -1,0 +1,86 @@
+"""Where a guard's probes and a dataset's tokens come from. Neither needs the model."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from agents.errors import UserError
+from harness.common.paths import OneOrMorePaths, as_list
+from harness.runs.store import Run
+from probing.guard.gate import Gate
+
+TRACES_FILE = "traces.parquet"
+HUB = "hf://"
+
+
+def open_gate(sources: OneOrMorePaths) -> Gate:
+    """Probes or guards, each a folder or a hub repository `hf://owner/name[@revision]`. The first one decides."""
+    gates = [Gate.load(_local(str(source))) for source in as_list(sources)]
+    if len(gates) == 1:
+        return gates[0]
+    joined = Gate.of([probe for gate in gates for probe in gate.probes.values()])
+    return joined.with_policy(**gates[0].policy.model_dump(exclude={"probes"}))
+
+
+def _local(source: str) -> str:
+    if not source.startswith(HUB):
+        if not Path(source).exists():
+            raise UserError(f"there is no probe or guard at {source}; a hub repository is written {HUB}owner/name")
+        return source
+    from huggingface_hub import snapshot_download
+
+    name, _, revision = source.removeprefix(HUB).partition("@")
+    files = ["guard.json", "*probe.json", "*probe.safetensors"]
+    try:
+        return snapshot_download(name, revision=revision or None, allow_patterns=files)
+    except Exception as error:  # The hub's errors share no base class with those of its HTTP client.
+        raise UserError(f"cannot download {source}: {error}") from error
+
+
+def traces_file(dataset: Path) -> Path:
+    """Where an export keeps its tokens."""
+    return (dataset if dataset.is_dir() else dataset.parent) / TRACES_FILE
+
+
+def has_tokens(dataset: Path) -> bool:
+    return Run(dataset).exists or traces_file(dataset).is_file()
+
+
+@dataclass(frozen=True)
+class StoredTokens:
+    """The tokens behind `load_dataset(datasets)`, by the trace ids that it uses."""
+
+    datasets: Sequence[Path]
+    merged_from: Mapping[str, tuple[int, str]]
+    """That of the dataset."""
+
+    def locate(self, trace_id: str) -> tuple[Path, str]:
+        number, own = self.merged_from.get(trace_id, (0, trace_id))
+        return self.datasets[number], own
+
+    def read(self, trace_ids: Collection[str]) -> Iterator[tuple[str, Sequence[int]]]:
+        wanted: dict[Path, dict[str, str]] = defaultdict(dict)
+        for trace_id in trace_ids:
+            dataset, own = self.locate(trace_id)
+            wanted[dataset][own] = trace_id
+        for dataset, names in wanted.items():
+            if (run := Run(dataset)).exists:
+                yield from ((name, run.trace(own).trace.token_ids) for own, name in names.items())
+            else:
+                yield from _exported(traces_file(dataset), names)
+
+
+def _exported(path: Path, names: dict[str, str]) -> Iterator[tuple[str, Sequence[int]]]:
+    try:
+        for batch in pq.ParquetFile(path).iter_batches(64, columns=["trace_id", "token_ids"]):
+            for own, tokens in zip(batch["trace_id"].to_pylist(), batch["token_ids"], strict=True):
+                if own in names:
+                    yield names.pop(own), tokens.as_py()
+    except (OSError, KeyError, pa.ArrowException) as error:
+        raise UserError(f"the traces' tokens cannot be read from {path}: {error}") from error
+    if names:
+        raise UserError(f"{path} lacks the trace {min(names)}, so it is not from the same export as the activations")

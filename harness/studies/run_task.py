@@ -1,0 +1,44 @@
+"""`rollprobe run`. Rollouts know a guard only as a hook, so the two meet here."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from agents.errors import UserError
+from harness.collect.rollouts import Rollouts
+from harness.common.concurrency import Progress, silent
+from harness.common.plugins import load_task
+from harness.pipeline.producer import collect_run
+from harness.runs.settings import RunSettings
+from harness.runs.summary import Summary
+from tasks.base import Task
+
+if TYPE_CHECKING:
+    from harness.engine.loaded_model import LoadedModel
+
+
+def run_task(
+    task: str | Task,
+    out: str | Path,
+    settings: RunSettings,
+    progress: Progress = silent,
+    load: Callable[[], "LoadedModel"] | None = None,
+) -> Summary:
+    """Roll out, store and grade a task's instances in the run `out`, or finish what an earlier call left.
+
+    `task` is `hotpotqa`, `swebench-pro`, `module:Class` or a `Task`. A trace that meets an infrastructure error is
+    listed in the summary's `errors` and retried by the next call. `load` lets several runs with the same settings
+    share one model; it is called only if there is something to roll out.
+    """
+    if isinstance(task, str):
+        task = load_task(task, settings.task_settings)
+    elif settings.task_settings:
+        raise UserError("a Task object already has its settings; leave out `data` and `task`")
+    if load and settings.workers > 1:
+        raise UserError("workers load their own models, so `load` cannot go with them")
+    guard = None
+    if settings.guard:
+        from harness.studies.guard.live import LiveGuard
+
+        guard = LiveGuard.open(settings)
+    return collect_run(out, Rollouts(task, settings, guard), progress, load)

@@ -1,0 +1,1 @@
+"""From a dataset to a verdict and a trained probe. Start at `verdict`."""

@@ -1,0 +1,127 @@
+"""What token position, turn count and group predict without activations, and whether a probe adds to that."""
+
+import numpy as np
+
+from probing.analysis.fitting import fit_columns, held_out, training_masks
+from probing.analysis.metrics import concordance, ranks_within
+from probing.analysis.samples import Samples
+from probing.report import Baselines
+
+SMALLEST_GAIN = 0.01
+"""AUROC a probe must add. At large N, a smaller gain may be only what the baseline's curve failed to follow."""
+_INFORMATIVE_Z = 1.0  # Lenient on purpose: a baseline that is wrongly ignored would pass a confound as signal.
+_DRAWS = 2000
+_INDICATOR = 3.0  # Larger than 1, so that the ridge penalty barely shrinks it.
+
+
+def baselines(samples: Samples, folds_N: np.ndarray) -> Baselines:
+    """Held-out AUROC of logistic regressions on curves of the measures, on the probe's own folds."""
+    tokens, turns = _measures(samples.tokens), _measures(samples.turns)
+    designs = {
+        "token_position": _curves(tokens, samples),
+        "turn_count": _curves(turns, samples),
+        "group": _groups(samples),
+        "together": _everything(samples),
+    }
+    train = training_masks(folds_N)
+    logits = np.stack([held_out(fit_columns(design, samples.labels, train)[1], folds_N) for design in designs.values()])
+    # Rounding must not break the ties between samples that a baseline cannot tell apart.
+    scores, z = concordance(logits.round(4), samples.labels, folds_N)
+    return Baselines(**dict(zip(designs, scores.tolist(), strict=True)), informative=bool(z.max() > _INFORMATIVE_Z))
+
+
+def contributions(logits_CN: np.ndarray, samples: Samples, folds_N: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For C probes: each instance's evidence `[C, instances]` that the probe adds to the baselines, and its gain `[C]`.
+
+    Comparing two AUROCs would not do: activations that encode length more handily than the baseline models it would
+    win. Here the label and the probe's score are both regressed on curves of the measures, and the evidence is the
+    product of what is left of each. Its mean is zero unless both regressions miss the same thing.
+    """
+    labels = samples.labels.astype(float)
+    scores = ranks_within(logits_CN, folds_N) / np.bincount(folds_N)[folds_N]
+    measures = np.vstack([_all_measures(samples), _groups(samples)])
+    # A label may turn on a sum of the measures, which no curve of a single one follows.
+    index = labels @ (basis := _smoother(measures)).T @ basis
+    design = [_everything(samples), _curves(_standardised(index[None]), samples), _steps(scores, samples)]
+    basis = _smoother(np.vstack(design))
+    label_left, score_left = (x - x.mean(-1, keepdims=True) - x @ basis.T @ basis for x in (labels, scores))
+
+    expected = labels - label_left
+    slope = score_left @ label_left / np.maximum(np.vecdot(score_left, score_left), 1e-12)
+    with_probe = concordance(expected + slope[:, None] * score_left, samples.labels, folds_N)[0]
+    gain = with_probe - concordance(expected, samples.labels, folds_N)[0]
+    starts = np.flatnonzero(np.diff(samples.instances, prepend=-1))
+    evidence = np.add.reduceat(score_left * label_left, starts, axis=1)
+
+    # Scaled so that a row's sum is a z-score. The variance is doubled because each label also trained the other
+    # folds' probes, and raised for the degrees of freedom that the regression took.
+    kept = max(1 - np.square(basis).sum() / len(labels), 0.05)
+    spread = np.sqrt(2 / kept * len(starts) * evidence.var(1, ddof=1, keepdims=True))
+    return evidence / np.maximum(spread, 1e-12), gain
+
+
+def added_p_values(evidence_CI: np.ndarray, seed: int) -> np.ndarray:
+    """One-sided p-values corrected for all C probes, by the largest z-score under random weights on the instances."""
+    centred = evidence_CI - evidence_CI.mean(1, keepdims=True)
+    centred /= np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), 1e-12)
+    largest = (centred @ np.random.default_rng([seed, 2]).standard_normal((centred.shape[1], _DRAWS))).max(0)
+    return ((largest >= evidence_CI.sum(1, keepdims=True)).sum(1) + 1) / (_DRAWS + 1)
+
+
+def _smoother(design_KN: np.ndarray) -> np.ndarray:
+    """`S` such that `x @ S.T @ S` is the ridge regression of `x` on the centred design."""
+    centred = design_KN - design_KN.mean(1, keepdims=True)
+    values, vectors = np.linalg.eigh(centred @ centred.T)
+    return (vectors / np.sqrt(values + 1)).T @ centred
+
+
+def _standardised(values_MN: np.ndarray) -> np.ndarray:
+    varied = values_MN[values_MN.std(1) > 1e-9]
+    return (varied - varied.mean(1, keepdims=True)) / varied.std(1, keepdims=True)
+
+
+def _measures(values_MN: np.ndarray) -> np.ndarray:
+    """Logarithms, standardised, less the constant and the repeated."""
+    return _standardised(np.log1p(np.unique(values_MN, axis=0).clip(0)))
+
+
+def _all_measures(samples: Samples) -> np.ndarray:
+    return _measures(np.vstack([samples.tokens, samples.turns, samples.tokens[-1] / samples.turns[-1].clip(1)]))
+
+
+def _curves(measures_MN: np.ndarray, samples: Samples) -> np.ndarray:
+    """Each measure with piecewise-linear bumps at its quantiles: more of them the more instances there are."""
+    quantiles = np.linspace(0, 1, int(np.clip(np.sqrt(samples.counts.instances), 4, 32)))
+    rows = [measures_MN]
+    for measure in measures_MN:
+        knots = np.unique(np.quantile(measure, quantiles, method="nearest"))
+        rows.append(np.array([np.interp(measure, knots, peak) for peak in np.eye(len(knots))]))
+    return np.vstack(rows)
+
+
+def _steps(scores_CN: np.ndarray, samples: Samples) -> np.ndarray:
+    """Indicators of the three ranges of the measures that best tell the scores apart.
+
+    Curves blur a sharp threshold, and a probe that knows just where it lies would seem to add to them.
+    """
+    from sklearn.tree import DecisionTreeRegressor
+
+    if not len(measures := _all_measures(samples)):
+        return measures
+    tree = DecisionTreeRegressor(max_leaf_nodes=3, min_samples_leaf=2, random_state=0)
+    leaves = tree.fit(measures.T, scores_CN.T).apply(measures.T)
+    return _INDICATOR * (leaves == np.unique(leaves)[:, None])
+
+
+def _groups(samples: Samples) -> np.ndarray:
+    """An indicator for each group that is seen in more than one instance."""
+    groups, instances = np.unique(np.unique([samples.groups, samples.instances], axis=1)[0], return_counts=True)
+    return _INDICATOR * (samples.groups == groups[(instances > 1) & (len(groups) > 1), None])
+
+
+def _everything(samples: Samples) -> np.ndarray:
+    """All curves and groups, and for each large group its own slopes, since length may matter differently in each."""
+    measures, groups = _all_measures(samples), _groups(samples)
+    large = groups[(groups > 0).sum(1) >= max(20, len(samples.labels) / 20)] > 0
+    slopes = (large[:, None] * measures).reshape(-1, len(samples.labels))
+    return np.vstack([_curves(measures, samples), groups, slopes])

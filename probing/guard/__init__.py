@@ -1,0 +1,1 @@
+"""From probes' scores to decisions, and what those decisions save and lose."""

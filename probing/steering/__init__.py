@@ -1,0 +1,1 @@
+"""From the measurements of steered arms to a verdict on a direction."""
