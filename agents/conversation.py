@@ -105,20 +105,9 @@ class Transcriber:
         answers = _results(message, after)[: len(reply.calls)]
         results = [ToolResult(output=answer["content"]) if answer else None for answer in answers]
         others = [other["content"] for other in after if not any(other is answer for answer in answers)]
-        turn = Turn(
-            start=start,
-            end=layout.end,
-            reasoning=reply.reasoning,
-            reasoning_tokens=len(layout.reasoning),
-            reasoning_closed=reply.reasoning_closed,
-            content=reply.content,
-            actions=tuple(
-                Action(call=Call(name=call.name, arguments=call.arguments), result=result)
-                for call, result in zip_longest(reply.calls, results)
-            ),
-            error=reply.error if tools else None,
-            feedback="\n".join(others) or None,
-        )
+        calls = (Call(name=call.name, arguments=call.arguments) for call in reply.calls)
+        actions = (Action(call=call, result=result) for call, result in zip_longest(calls, results))
+        turn = layout.turn(reply, actions, reply.error if tools else None, "\n".join(others) or None)
         return ids, layout, turn
 
     def _reply(self, message: dict[str, Any], has_tools: bool) -> list[int]:

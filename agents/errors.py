@@ -1,5 +1,8 @@
 """The kinds of failure that are not bugs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(ValueError):
     """Bad input or settings. The message names the cause and stands without a traceback."""
@@ -11,3 +14,12 @@ class InfrastructureError(RuntimeError):
 
 class Overflow(InfrastructureError):
     """No logit was finite, so no token could be drawn. Under steering that is the intervention's doing."""
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put a place, such as a file and a row, before the message of a `UserError`."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error

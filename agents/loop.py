@@ -11,7 +11,7 @@ from agents.context import Context, Sampling
 from agents.errors import UserError
 from agents.grammar import reply_constraint
 from agents.parser import Reply, parse_reply
-from agents.positions import ReplyLayout, Watcher, layout_of
+from agents.positions import Watcher, layout_of
 from agents.settings import AgentSettings
 from agents.syntax import ReplyError
 from agents.tools import Tool
@@ -141,7 +141,8 @@ class Episode:
         await self.context.capture(indices)
 
         actions = await self._act(reply, deadline)
-        self.turns.append(self._turn(reply, layout, actions))
+        error = reply.error if self.tools or layout.cut else None
+        self.turns.append(layout.turn(reply, actions, error, self._feedback(reply) if self.tools else None))
         self.marks += marks
         self.invalid_replies = 0 if actions else self.invalid_replies + 1
         self.seconds += time.monotonic() - began
@@ -209,20 +210,6 @@ class Episode:
         run = self.tools[call.name].run
         result = await asyncio.to_thread(run, **call.arguments) if self.blocking else run(**call.arguments)
         return result.model_copy(update={"output": clean_text(clip(result.output, self.settings.max_output_chars))})
-
-    def _turn(self, reply: Reply, layout: ReplyLayout, actions: tuple[Action, ...]) -> Turn:
-        return Turn(
-            start=layout.start,
-            end=layout.end,
-            reasoning=reply.reasoning,
-            reasoning_tokens=len(layout.reasoning),
-            reasoning_closed=reply.reasoning_closed,
-            content=reply.content,
-            actions=actions,
-            error=reply.error if self.tools or layout.cut else None,
-            feedback=self._feedback(reply) if self.tools else None,
-            truncated=layout.cut,
-        )
 
     def _feedback(self, reply: Reply) -> str | None:
         if reply.error is None:

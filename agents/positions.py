@@ -1,11 +1,12 @@
 """Which tokens of a reply are captured. Everything here works on the ids as sampled; nothing is encoded again."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from agents.codec import ChatCodec
+from agents.parser import Reply
 from agents.syntax import outline_reply
-from agents.trace import Mark, Position, Turn
+from agents.trace import Action, Mark, Position, Turn
 
 THINK_STRIDE = 200
 
@@ -38,6 +39,20 @@ class ReplyLayout:
             if position in positions
             for n, index in enumerate(found)
         ]
+
+    def turn(self, reply: Reply, actions: Iterable[Action], error: str | None, feedback: str | None) -> Turn:
+        return Turn(
+            start=self.start,
+            end=self.end,
+            reasoning=reply.reasoning,
+            reasoning_tokens=len(self.reasoning),
+            reasoning_closed=reply.reasoning_closed,
+            content=reply.content,
+            actions=tuple(actions),
+            error=error,
+            feedback=feedback,
+            truncated=self.cut,
+        )
 
 
 def layout_of(codec: ChatCodec, reply: Sequence[int], start: int, call_count: int) -> ReplyLayout:

@@ -3,8 +3,9 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -19,6 +20,11 @@ _HTML_TAG = re.compile(r"</?[a-z0-9]+>")
 def clean_text(text: str) -> str:
     """Text that can be encoded and stored: a lone surrogate becomes a question mark."""
     return text.encode(errors="replace").decode()
+
+
+def shared_length(*sequences: Iterable[object]) -> int:
+    """How many tokens, or characters, all of them start with."""
+    return sum(1 for _ in takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False)))
 
 
 class Vocabulary:

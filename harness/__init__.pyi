@@ -4,9 +4,8 @@ from .collect.imports.importer import import_traces as import_traces
 from .collect.prompts import capture_prompts as capture_prompts
 from .collect.recapture import recapture_run as recapture_run
 from .collect.settings import AuditSettings as AuditSettings, RecaptureSettings as RecaptureSettings
-from .engine.spec import WeightSettings as WeightSettings
+from .engine.settings import WeightSettings as WeightSettings
 from .pipeline.grading import grade_run as grade_run, score_predictions as score_predictions
-from .pipeline.settings import GradeSettings as GradeSettings
 from .report.settings import ReportSettings as ReportSettings
 from .report.writer import write_report as write_report
 from .runs.datasets import load_dataset as load_dataset
@@ -15,6 +14,7 @@ from .runs.labels import label_run as label_run
 from .runs.replay_settings import ReplaySettings as ReplaySettings
 from .runs.settings import (
     CaptureSettings as CaptureSettings,
+    GradeSettings as GradeSettings,
     ImportSettings as ImportSettings,
     RunSettings as RunSettings,
 )
@@ -30,14 +30,18 @@ from .steering.summary import summarize_replay as summarize_replay
 from .studies.claims.attempt import attempt_claim as attempt_claim
 from .studies.claims.registry import record_verdict as record_verdict, register_claim as register_claim
 from .studies.claims.scoring import score_pairs as score_pairs
-from .studies.claims.settings import ClaimSettings as ClaimSettings, PairsSettings as PairsSettings
 from .studies.guard.commands import assess_prompts as assess_prompts, refit_guard as refit_guard
 from .studies.guard.environment import Drifted as Drifted
 from .studies.guard.guard import AgentProbeGuard as AgentProbeGuard
 from .studies.guard.live import Escalation as Escalation
-from .studies.guard.settings import AssessSettings as AssessSettings, GuardSettings as GuardSettings
 from .studies.guard.tuning import tune_guard as tune_guard
-from .studies.memory.settings import MemoryStudySettings as MemoryStudySettings
 from .studies.memory.study import run_memory_study as run_memory_study
 from .studies.probes import save_probe as save_probe
 from .studies.run_task import run_task as run_task
+from .studies.settings import (
+    AssessSettings as AssessSettings,
+    ClaimSettings as ClaimSettings,
+    GuardSettings as GuardSettings,
+    MemoryStudySettings as MemoryStudySettings,
+    PairsSettings as PairsSettings,
+)

@@ -58,7 +58,6 @@ class ActivationDataset:
     width: int
     environment: Mapping[str, Any]
     merged_from: Mapping[str, tuple[int, str]] = field(default_factory=dict)
-    """After a merge, for each trace: the number of its part, and its id there."""
 
     def __post_init__(self) -> None:
         given = {"retokenised": pa.nulls(len(self.rows))} | {name: self.rows[name] for name in self.rows.column_names}
@@ -86,6 +85,10 @@ class ActivationDataset:
     @property
     def labels(self) -> list[str]:
         return sorted(name.removeprefix(LABEL_PREFIX) for name in self.rows.column_names if name not in COLUMNS)
+
+    def source_of(self, trace_id: str) -> tuple[int, str]:
+        """The number of the merged part that a trace came from, and its id there."""
+        return self.merged_from.get(trace_id, (0, trace_id))
 
     def rows_at(self, site: Site) -> np.ndarray:
         """The row numbers of a site, ascending."""

@@ -1,5 +1,6 @@
 """The results of an analysis, as records that serialise to the JSON of `rollprobe probe`."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from probing.settings import ProbeSettings, Record
@@ -136,7 +137,7 @@ class Report(Record):
             *(f"Skipped layer {site.layer} {site.position}: {site.reason}." for site in self.skipped),
             "",
             f"Best: layer {best.layer} {best.position}, K={best.k}; {best.counts}",
-            *_aligned(self._facts(), left=2),
+            *aligned(self._facts(), left=2),
         ]
         if best.by_turn:
             turns = [
@@ -144,7 +145,7 @@ class Report(Record):
                 for turn in best.by_turn
             ]
             heading = "By turn, on traces still running (at the best site and K, so too high as well)"
-            lines += ["", heading, *_aligned([["turn", "+/-", "AUROC", "baseline"], *turns])]
+            lines += ["", heading, *aligned([["turn", "+/-", "AUROC", "baseline"], *turns])]
         return "\n".join([*lines, "", f"Verdict: {self.verdict}. {self.reason}"])
 
     def _table(self) -> list[str]:
@@ -153,7 +154,7 @@ class Report(Record):
             cells = [f"{c.auroc:.2f} ({c.gap:+.2f}){'*' if c.clears_gap_bar else ' '}" for c in site.cells]
             controls = [f"{site.baselines.strongest[1]:.2f}", f"{site.p_value:.3f}"]
             rows.append([site.position, str(site.layer), _classes(site.counts), *cells, *controls])
-        return _aligned(rows, left=1)
+        return aligned(rows, left=1)
 
     def _facts(self) -> list[list[str]]:
         best, stable = self.best, self.best.stability
@@ -177,7 +178,7 @@ def _classes(counts: Counts) -> str:
     return f"{counts.positives}/{counts.negatives}"
 
 
-def _aligned(rows: list[list[str]], left: int = 0) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]], left: int = 0) -> list[str]:
     """Lines of a table whose first `left` columns are text. Not cut to fit a terminal: that loses digits."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [

@@ -1,5 +1,6 @@
 """How often `rollprobe probe` gives each verdict on synthetic data whose truth is known. Exits 1 on a missed target."""
 
+import json
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.common import JsonFlag, print_json, progress
+from harness.cli.common import JsonFlag, progress
 from probing import ActivationDataset, ProbeSettings, analyse
 from tests import synthetic
 
@@ -62,7 +63,7 @@ def calibrate(
         raise typer.BadParameter(f"no case {unknown.pop()!r}; the choices: {', '.join(CASES)}")
     results = {name: run_case(name, seeds) for name in cases or CASES}
     if as_json:
-        print_json(results)
+        print(json.dumps(results, indent=2))
     else:
         print("\n".join(f"{name}: {result}" for name, result in results.items()))
     raise typer.Exit(0 if all(result["met"] for result in results.values()) else 1)

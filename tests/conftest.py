@@ -1,8 +1,11 @@
 import gc
+import json
 
 import pytest
 from hypothesis import HealthCheck, settings
+from typer.testing import CliRunner
 
+from harness.cli import app
 from tests.tiny import save_tiny_model
 
 # No test may fail on the machine's speed or on the luck of a draw.
@@ -24,3 +27,23 @@ def model_folder(tmp_path_factory):
 def no_retries(monkeypatch):
     """A planted failure would otherwise wait through every pause."""
     monkeypatch.setattr("harness.pipeline.retries.RETRY_PAUSES", ())
+
+
+@pytest.fixture
+def no_model(monkeypatch):
+    def refuse(*_, **__):
+        pytest.fail("the model was loaded")
+
+    monkeypatch.setattr("harness.engine.load_model", refuse)
+
+
+@pytest.fixture
+def cli():
+    def invoke(*arguments, code=0):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        if code == 2:
+            return result.stderr
+        return json.loads(result.stdout) if "--json" in arguments else result.stdout
+
+    return invoke

@@ -29,7 +29,8 @@ def unpack(folder):
     return folder
 
 
-def relocate(folder):
-    """Make the paths in manifests and probes those of `folder`."""
+def relocate(folder, model):
+    """Put the model where the commands name it, and make the recorded paths true here."""
+    (folder / "model").symlink_to(model)
     for file in [*folder.rglob("manifest.json"), *folder.rglob("probe.json")]:
-        file.write_text(file.read_text().replace(WRITTEN_IN, str(folder)))
+        file.write_text(file.read_text().replace(f"{WRITTEN_IN}/model", str(model)).replace(WRITTEN_IN, str(folder)))

@@ -6,7 +6,7 @@ import pytest
 from harness.common.records import validated
 from harness.runs.settings import RunSettings
 from harness.steering.causal.settings import CausalSettings
-from harness.studies.memory.settings import MemoryStudySettings
+from harness.studies.settings import MemoryStudySettings
 from probing import ProbeSettings
 from tasks.swebench_pro.settings import SWEBenchSettings
 

@@ -6,7 +6,7 @@ import gc
 import typer
 
 from harness.cli import claims, guard, probe, replay, report, run, stored
-from harness.cli.common import Command, reporting_errors
+from harness.cli.common import Command
 
 app = typer.Typer(
     help="Agent rollouts with residual capture, audited labels and probes.",
@@ -21,7 +21,7 @@ app.add_typer(claim_app, name="claim")
 
 def _register(group: typer.Typer, *commands: Command) -> None:
     for command in commands:
-        group.command(command.__name__.rstrip("_").replace("_", "-"))(reporting_errors(command))
+        group.command(command.__name__.rstrip("_").replace("_", "-"))(command)
 
 
 _register(app, run.demo, run.run, run.capture, run.import_, run.recapture)

@@ -5,11 +5,11 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from enum import Enum
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import typer
 from pydantic import BaseModel
@@ -19,16 +19,56 @@ from agents.errors import InfrastructureError, UserError
 from harness.common.records import bare_type, validated
 from tasks.rows import read_toml
 
-if TYPE_CHECKING:
-    from harness.runs.summary import Summary
-    from harness.steering.summary import ReplaySummary
-
 Command = Callable[..., None]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout.")]
 ConfigOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML. Flags win over it.")]
 RunArgument = Annotated[Path, typer.Argument(help="A run's folder.")]
 OutOption = Annotated[Path, typer.Option(metavar="RUN", help="The run's folder: new, empty, or one to resume.")]
 LOG_INTERVAL_SECONDS = 10
+
+
+class Output(NamedTuple):
+    """What a command prints, where that is not one record."""
+
+    json: Any
+    text: str
+
+
+def command(
+    counting: str = "", failed: Callable[[Any], object] = lambda result: False
+) -> Callable[[Callable], Command]:
+    """Make a command of a function that returns what is to be printed. It exits 1 if that has `failed`.
+
+    It gets `--json`. A parameter `settings` becomes flags, and with `counting` a parameter `progress` is a bar.
+    """
+
+    def decorate(function: Callable[..., BaseModel | Output]) -> Command:
+        @wraps(function)
+        def printing(as_json: bool, **arguments: Any) -> None:
+            with progress(counting) if counting else nullcontext() as update:
+                result = function(**arguments, **({"progress": update} if counting else {}))
+            print_result(result, as_json)
+            if failed(result):
+                raise typer.Exit(1)
+
+        _replace_parameter(printing, "progress", {"as_json": JsonFlag}, default=False)
+        record = printing.__annotations__.get("settings")
+        return reporting_errors(with_settings(record)(printing) if record else printing)
+
+    return decorate
+
+
+def has_errors(summary: Any) -> bool:
+    return bool(summary.errors)
+
+
+def _replace_parameter(function: Any, name: str, added: dict[str, Any], default: object) -> None:
+    """In the signature, which is what Typer reads."""
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    parameters = [p.replace(kind=keyword) for p in inspect.signature(function).parameters.values() if p.name != name]
+    parameters += [inspect.Parameter(new, keyword, default=default, annotation=flag) for new, flag in added.items()]
+    function.__signature__ = inspect.Signature(parameters)
+    function.__annotations__ = {p.name: p.annotation for p in parameters}
 
 
 def with_settings(record: type[BaseModel]) -> Callable[[Command], Command]:
@@ -46,12 +86,8 @@ def with_settings(record: type[BaseModel]) -> Callable[[Command], Command]:
                     values[name] = _merge_pairs(flag, values.get(name)) if isinstance(flag, list) else flag
             command(settings=validated(record, values, "settings"), **arguments)
 
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        own = [p.replace(kind=keyword) for p in inspect.signature(command).parameters.values() if p.name != "settings"]
         flags = {"config": ConfigOption} | {name: _flag(name, field) for name, field in record.model_fields.items()}
-        added = [inspect.Parameter(name, keyword, default=None, annotation=flag) for name, flag in flags.items()]
-        with_flags.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
-        with_flags.__annotations__ = {p.name: p.annotation for p in own + added}
+        _replace_parameter(with_flags, "settings", flags, default=None)
         return with_flags
 
     return decorate
@@ -84,27 +120,12 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
 
 
-def print_json(value: Any) -> None:
-    print(
-        value.model_dump_json(indent=2, ensure_ascii=True)
-        if isinstance(value, BaseModel)
-        else json.dumps(value, indent=2)
-    )
-
-
-def print_result(result: BaseModel, as_json: bool) -> None:
-    """Print a record on stdout, as JSON or as its own `str`."""
-    if as_json:
-        print_json(result)
+def print_result(result: BaseModel | Output, as_json: bool) -> None:
+    """Print on stdout, as JSON or as text. A record's text is its own `str`."""
+    if isinstance(result, Output):
+        print(json.dumps(result.json, indent=2) if as_json else printable(result.text))
     else:
-        print(printable(str(result)))
-
-
-def print_summary(summary: "Summary | ReplaySummary", as_json: bool) -> None:
-    """Print what a run holds, and exit 1 if some of its traces met an error."""
-    print_result(summary, as_json)
-    if summary.errors:
-        raise typer.Exit(1)
+        print(result.model_dump_json(indent=2, ensure_ascii=True) if as_json else printable(str(result)))
 
 
 @contextmanager

@@ -2,20 +2,15 @@
 
 from pathlib import Path
 
+import harness
 from agents.trace import Position, Record
-from harness.collect.audit import Audit, audit_run
-from harness.collect.settings import AuditSettings
-from harness.common.concurrency import Progress, silent
-from harness.report.writer import WrittenReport, write_report
-from harness.runs.datasets import load_dataset
+from harness.collect.audit import Audit
+from harness.common.arguments import Progress, silent
+from harness.report.writer import WrittenReport
 from harness.runs.replay_settings import ReplaySettings
 from harness.runs.settings import RunSettings
-from harness.runs.store import Run
 from harness.runs.summary import Summary
-from harness.steering.replay import replay_run
 from harness.steering.summary import ReplaySummary
-from harness.studies.probes import save_probe
-from harness.studies.run_task import run_task
 from probing import ProbeSettings, Refusal, Report, analyse
 
 LABEL = "answer_correct"
@@ -52,28 +47,28 @@ class Demo(Record):
 
 def run_demo(out: str | Path, settings: RunSettings = SETTINGS, progress: Progress = silent) -> Demo:
     """Roll out a small model on synthetic questions, audit the run, probe it, steer it, and write a report."""
-    summary = run_task("hotpotqa", out, settings, progress)
-    audit = audit_run(out, AuditSettings(sample=2))
+    summary = harness.run_task("hotpotqa", out, settings, progress)
+    audit = harness.audit_run(out, harness.AuditSettings(sample=2))
     report, reason = None, None if audit.sound else "The audit failed."
     if audit.sound:
         try:
-            report = analyse(load_dataset(out), ProbeSettings(label=LABEL))
+            report = analyse(harness.load_dataset(out), ProbeSettings(label=LABEL))
         except Refusal as refusal:
             reason = str(refusal)
     replay = steer_briefly(Path(out), report, progress) if audit.sound else None
-    page = write_report(out, Path(out) / "report.html")
+    page = harness.write_report(out, Path(out) / "report.html")
     return Demo(run=summary, audit=audit, probe=report, no_probe_because=reason, replay=replay, report=page)
 
 
 def steer_briefly(out: Path, report: Report | None, progress: Progress = silent) -> ReplaySummary:
     """Replay a few traces of the run `out` along the probe of `report`, or along a random direction."""
-    layers = Run(out).manifest.layers
+    layers = harness.Run(out).manifest.layers
     direction: dict[str, object] = {
         "kind": "random_dense",
         "layer": (layers[len(layers) // 2],),
         "position": Position.PRE_TOOL,
     }
     if report:
-        save_probe(load_dataset(out), report, [out], out / "probe")
+        harness.save_probe(harness.load_dataset(out), report, [out], out / "probe")
         direction = {"probe": out / "probe"}
-    return replay_run(out, out / "replay", REPLAY.model_copy(update=direction), progress=progress)
+    return harness.replay_run(out, out / "replay", REPLAY.model_copy(update=direction), progress=progress)

@@ -6,11 +6,13 @@ from typing import Annotated
 import typer
 
 import harness
+import probing
 from agents.errors import UserError
-from harness.cli.common import JsonFlag, print_result, progress, with_settings
+from harness.cli.common import JsonFlag, print_result, progress, reporting_errors, with_settings
 from probing.settings import ProbeSettings
 
 
+@reporting_errors
 @with_settings(ProbeSettings)
 def probe(
     datasets: Annotated[list[Path], typer.Argument(metavar="DATASET...", help="Runs, or exported parquet.")],
@@ -22,18 +24,16 @@ def probe(
     as_json: JsonFlag = False,
 ) -> None:
     """Probe every layer and position for a label, with controls, and give a verdict."""
-    from probing import Probe, analyse, evaluate
-
     if saved:
         unused = sorted(settings.model_fields_set - {"label", "threshold"}) + (["out"] if out else [])
         if unused:
             raise UserError(f"--evaluate trains nothing, so it does not take --{unused[0].replace('_', '-')}")
-        transfer = evaluate(Probe.load(saved), harness.load_dataset(datasets), settings.label, settings.threshold)
-        print_result(transfer, as_json)
+        trained, dataset = probing.Probe.load(saved), harness.load_dataset(datasets)
+        print_result(probing.evaluate(trained, dataset, settings.label, settings.threshold), as_json)
         return
     dataset = harness.load_dataset(datasets)
     with progress("Sites and permutations") as update:
-        report = analyse(dataset, settings, update)
+        report = probing.analyse(dataset, settings, update)
     # Printed first, so that a folder that cannot be written does not cost the analysis.
     print_result(report, as_json)
     if out:

@@ -4,32 +4,30 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from pydantic import BaseModel
 
 import harness
-from harness.cli.common import JsonFlag, OutOption, RunArgument, print_result, print_summary, progress, with_settings
+from harness.cli.common import OutOption, RunArgument, command, has_errors
+from harness.common.arguments import Progress
 from harness.runs.replay_settings import ReplaySettings
 from harness.steering.causal.settings import CausalSettings
 
 
-@with_settings(ReplaySettings)
-def replay(run: RunArgument, out: OutOption, settings: ReplaySettings, as_json: JsonFlag = False) -> None:
+@command("Arms", failed=has_errors)
+def replay(run: RunArgument, out: OutOption, settings: ReplaySettings, progress: Progress) -> BaseModel:
     """Fork a run's traces, steer them, and store the arms as a run.
 
     The same command resumes. Exits 1 if an arm met an infrastructure error.
     """
-    with progress("Arms") as update:
-        summary = harness.replay_run(run, out, settings, progress=update)
-    print_summary(summary, as_json)
+    return harness.replay_run(run, out, settings, progress=progress)
 
 
-@with_settings(CausalSettings)
+@command("Arms")
 def causal(
     run: RunArgument,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the result and its sweep. The same command resumes.")],
     settings: CausalSettings,
-    as_json: JsonFlag = False,
-) -> None:
+    progress: Progress,
+) -> BaseModel:
     """Say whether a probe's direction is a lever, with controls."""
-    with progress("Arms") as update:
-        result = harness.run_causal(run, out, settings, progress=update)
-    print_result(result, as_json)
+    return harness.run_causal(run, out, settings, progress=progress)

@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from pydantic import BaseModel
 
 import harness
-from harness.cli.common import JsonFlag, RunArgument, print_result, with_settings
+from harness.cli.common import RunArgument, command
 from harness.report.settings import ReportSettings
-from harness.runs.manifest import Kind
 
 
-@with_settings(ReportSettings)
+@command()
 def report(
     results: Annotated[
         list[Path],
@@ -19,23 +19,20 @@ def report(
     ],
     settings: ReportSettings,
     out: Annotated[Path, typer.Option(metavar="FILE.html", help="New, or an earlier report.")] = Path("report.html"),
-    as_json: JsonFlag = False,
-) -> None:
+) -> BaseModel:
     """Write one offline HTML file with verdicts, figures and a trace browser."""
-    print_result(harness.write_report(results, out, settings), as_json)
+    return harness.write_report(results, out, settings)
 
 
+@command()
 def show(
     run: RunArgument,
     trace: Annotated[str | None, typer.Argument(help="A trace's id or its start, or an instance's id.")] = None,
-    as_json: JsonFlag = False,
-) -> None:
+) -> BaseModel:
     """Print a run's summary, or one of its traces. The run may still be going."""
     from harness.report.terminal import find_trace
+    from harness.runs.manifest import Kind
 
     if trace is not None:
-        print_result(find_trace(harness.Run(run), trace), as_json)
-    elif harness.Run(run).manifest.kind is Kind.REPLAY:
-        print_result(harness.summarize_replay(run), as_json)
-    else:
-        print_result(harness.summarize(run), as_json)
+        return find_trace(harness.Run(run), trace)
+    return harness.summarize_replay(run) if harness.Run(run).manifest.kind is Kind.REPLAY else harness.summarize(run)

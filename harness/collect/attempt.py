@@ -10,7 +10,8 @@ from agents.loop import AfterTurn, Episode
 from agents.seeds import trace_seed
 from agents.trace import Call, StopReason, ToolResult
 from harness.common.concurrency import call
-from harness.engine.spec import ModelSpec
+from harness.engine.loaded_model import LoadedModel
+from harness.engine.settings import ModelSpec
 from harness.pipeline.environments import opened
 from harness.pipeline.work import Produced
 from harness.runs.activations import Activations
@@ -22,7 +23,6 @@ from tasks.base import Instance, Task
 
 if TYPE_CHECKING:
     from harness.engine import Sequence as EngineSequence
-    from harness.engine.loaded_model import LoadedModel
 
 INCIDENTAL = re.compile(
     r"\b\d{1,9}\.\d{1,9} ?(?:ms|s|seconds)\b|\b\d{1,3}m\d{1,2}\.\d{3}s\b"  # durations
@@ -54,7 +54,7 @@ class GuardHook(Protocol):
     @property
     def layers(self) -> Sequence[int]: ...
 
-    def check(self, model: "LoadedModel", spec: ModelSpec) -> None: ...
+    def check(self, model: LoadedModel, spec: ModelSpec) -> None: ...
 
     def watching(self, sequence: "EngineSequence", job: Job, log: list[GuardScore]) -> AfterTurn:
         """An episode's `after_turn`, which adds each turn's scores to `log`."""
@@ -65,7 +65,7 @@ class Diverged(Exception):
 
 
 async def roll_out(
-    model: "LoadedModel",
+    model: LoadedModel,
     task: Task,
     job: Job,
     settings: RunSettings,

@@ -1,6 +1,5 @@
 """`rollprobe audit`: whether a run holds every capture that it should, and whether they are right."""
 
-import hashlib
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,11 +11,10 @@ from agents.errors import UserError
 from agents.trace import Mark, Record
 from harness.collect.recompute import Tolerance, compare, rounding_error
 from harness.collect.settings import AuditSettings
-from harness.common.concurrency import Progress, silent
-from harness.engine.identity import check_same_model
-from harness.engine.loaded_model import load_codec, load_weights, tokenizer_hash
+from harness.common.arguments import Progress, silent
+from harness.engine.loaded_model import check_same_model, load_codec, load_weights, tokenizer_hash
 from harness.engine.loading import fingerprint
-from harness.engine.spec import ModelSpec
+from harness.engine.settings import ModelSpec
 from harness.runs.marks import expected_marks
 from harness.runs.store import Run
 from harness.runs.stored import StoredTrace
@@ -99,9 +97,8 @@ def audit_run(path: str | Path, settings: AuditSettings | None = None, progress:
 def _check(run: Run, stored: StoredTrace, expected: tuple[Mark, ...]) -> Iterator[str]:
     activations = run.activations(stored.id)
     indices = activations.token_indices.tolist()
-    with run.file("activations", stored.id).open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != stored.activations_sha256:
-            yield "its activations file has changed since it was written"
+    if not run.matches_checksum(stored):
+        yield "its activations file has changed since it was written"
     kept = 0 if activations.steering is None else len(activations.steering)
     if stored.replay and any(edit.row >= kept for edit in stored.replay.edits):
         yield "the vector that it was steered with is missing"

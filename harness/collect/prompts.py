@@ -10,12 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from agents.codec import ChatCodec
 from agents.conversation import normalised
-from agents.errors import UserError
+from agents.errors import UserError, located
 from agents.tools import Schema, bare_schema
 from agents.trace import Mark, Message, Position, StopReason, Trace
-from harness.common.concurrency import Progress, silent
+from harness.common.arguments import Progress, silent
 from harness.common.records import digest
-from harness.engine.spec import ModelSpec
+from harness.engine.settings import ModelSpec
 from harness.pipeline.forcing import Forcing
 from harness.pipeline.producer import Producer, collect_run
 from harness.pipeline.work import WorkerPool
@@ -108,10 +108,8 @@ class Prompts(Producer[StoredTrace]):
         self._codec = workers.codec
         # The tokens are not kept, so memory stays flat.
         for number, _, row in map(self._rows.__getitem__, ids):
-            try:
+            with located(f"{self._file}, prompt {number}"):
                 check_fits(prompt_trace(self._codec, row.given, row.tools or ()), workers.info.max_context)
-            except UserError as error:
-                raise UserError(f"{self._file}, prompt {number}: {error}") from error
         return super().admit(ids, workers)
 
     def order(self, id: str) -> StoredTrace:

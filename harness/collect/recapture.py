@@ -12,7 +12,7 @@ from pathlib import Path
 from agents.errors import InfrastructureError, UserError
 from agents.trace import Position
 from harness.collect.settings import RecaptureSettings
-from harness.common.concurrency import Progress, silent
+from harness.common.arguments import Progress, silent
 from harness.pipeline.forcing import Forcing
 from harness.pipeline.producer import Producer, fill_run
 from harness.pipeline.work import WorkerPool
@@ -73,7 +73,8 @@ class Recapture(Producer[StoredTrace]):
         held = self._run.activations(stored.id)
         rows, layers = replace(activations, file=held.file).rows(held.token_indices), dict(activations.layers)
         for layer, vectors in held.layers.items():
-            layers.setdefault(layer, vectors.copy())[rows] = vectors
+            layers[layer] = layers.get(layer, vectors).copy()  # what a worker sends cannot be written to
+            layers[layer][rows] = vectors
         run.add(stored, Activations(activations.token_indices, layers), labels)
 
 
@@ -92,10 +93,7 @@ def _finish_moves(run: Run, stage: Run) -> None:
 def _widened(run: Run, stage: Run, settings: RecaptureSettings) -> Manifest:
     """The manifest with what is asked for, and with what an interrupted call was adding."""
     manifest = run.manifest
-    if manifest.kind is Kind.REPLAY:
-        raise UserError(
-            f"{run.path} is a replay, whose vectors depend on its steering; recapture its parent and replay that again"
-        )
+    run.refuse_replay("whose vectors depend on its steering; recapture its parent and replay that again")
     if not run.has_traces:
         raise UserError(f"{run.path} holds no traces")
     pending = stage.manifest if stage.exists else manifest

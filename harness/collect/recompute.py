@@ -18,7 +18,7 @@ from torch import Tensor
 from harness.engine import plain_residuals
 from harness.engine.loading import blocks_of
 from harness.runs.activations import Activations
-from harness.runs.arm import Edit
+from harness.runs.stored import Edit
 
 EXACT = 1e-4
 NEIGHBOUR_MARGIN = 2

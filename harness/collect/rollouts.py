@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from agents.errors import UserError
 from agents.trace import Call
 from harness.collect.attempt import GuardHook, Job, roll_out
 from harness.common.plugins import task_name
-from harness.engine.spec import ModelSpec
+from harness.engine.loaded_model import LoadedModel
+from harness.engine.settings import ModelSpec
 from harness.pipeline.grading import input_hash
 from harness.pipeline.producer import Producer
 from harness.pipeline.work import Produced, Work
@@ -20,9 +20,6 @@ from harness.runs.settings import RunSettings
 from tasks.base import Instance, Task
 from tasks.rows import read_rows
 
-if TYPE_CHECKING:
-    from harness.engine.loaded_model import LoadedModel
-
 
 @dataclass(kw_only=True)
 class RolloutWork(Work[Job]):
@@ -30,21 +27,16 @@ class RolloutWork(Work[Job]):
     settings: RunSettings
     guard: GuardHook | None
 
-    def load(self) -> "LoadedModel":
-        from harness.engine.loaded_model import LoadedModel
-
-        return LoadedModel.load(self.spec, self.guard.layers if self.guard else ())
-
-    def check(self, model: "LoadedModel") -> None:
+    def check(self, model: LoadedModel) -> None:
         if self.guard:
             self.guard.check(model, self.spec)
 
-    def room(self, model: "LoadedModel") -> int:
+    def room(self, model: LoadedModel) -> int:
         batch = model.engine.max_sequences
         # Spare rollouts keep the batch full while others wait on a tool.
         return batch + (-(-batch // 4) if self.task.blocking else 0)
 
-    async def produce(self, model: "LoadedModel", order: Job, saved: Sequence[SavedTurn], save: Save) -> Produced:
+    async def produce(self, model: LoadedModel, order: Job, saved: Sequence[SavedTurn], save: Save) -> Produced:
         return await roll_out(model, self.task, order, self.settings, self.guard, saved, save)
 
 
@@ -65,7 +57,8 @@ class Rollouts(Producer[Job]):
                 job = Job(instance, attempt, script)
                 self._jobs[job.id], plan[job.id] = job, planned
         request = RunRequest.of(settings, plan, task, script=calls, guard=guard and guard.identity)
-        work = RolloutWork(spec=ModelSpec.of(settings), task=task, settings=settings, guard=guard)
+        spec, layers = ModelSpec.of(settings), guard.layers if guard else ()
+        work = RolloutWork(spec=spec, more_layers=layers, task=task, settings=settings, guard=guard)
         super().__init__(request, work, settings)
 
     def order(self, id: str) -> Job:

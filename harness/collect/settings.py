@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from agents.trace import Position
-from harness.engine.spec import ReloadSettings
+from harness.engine.settings import ReloadSettings
 from harness.runs.settings import WorkerSettings
 
 

@@ -10,14 +10,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-Progress = Callable[[int, int], None]
-"""Called with how many items are done and how many there are."""
 
 FAILURES_IN_A_ROW = 8
-
-
-def silent(done: int, total: int) -> None:
-    """The progress of a caller who wants none."""
 
 
 @contextmanager

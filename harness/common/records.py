@@ -8,15 +8,18 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_jsonable_python
 
 from agents.errors import UserError
 from probing.files import atomic_file
 
 RecordT = TypeVar("RecordT", bound=BaseModel)
-MAY_DIFFER: dict[str, Any] = {"affects_results": False}
-"""Marks a setting that a resumed run may change."""
+
+
+def free_field(default: Any, description: str, **limits: Any) -> Any:
+    """A setting that cannot change a trace, and so may differ when a run is resumed."""
+    return Field(default, description=description, json_schema_extra={"affects_results": False}, **limits)
 
 
 def validated(record: type[RecordT], values: Mapping[str, Any], source: str) -> RecordT:

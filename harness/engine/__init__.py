@@ -1,4 +1,4 @@
-"""Loads a model and computes sequences. The names in `__init__.pyi` load on first use, so options need no torch."""
+"""Loads a model and computes sequences. The names in `__init__.pyi` load on first use, so settings need no torch."""
 
 import lazy_loader
 

@@ -8,6 +8,6 @@ from .interventions import (
     Skip as Skip,
 )
 from .loading import load_model as load_model
-from .options import EngineOptions as EngineOptions, default_layers as default_layers
 from .reference import plain_residuals as plain_residuals
 from .sequence import Sequence as Sequence
+from .settings import EngineOptions as EngineOptions, default_layers as default_layers

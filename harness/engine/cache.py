@@ -12,7 +12,7 @@ from torch import Tensor
 
 from agents.errors import UserError
 from harness.engine.loading import block_devices
-from harness.engine.options import EngineOptions
+from harness.engine.settings import EngineOptions
 
 PAGE = 64
 """Tokens in a page."""

@@ -17,12 +17,12 @@ from harness.engine.executor import Executor, record_effects
 from harness.engine.interventions import Intervention
 from harness.engine.kernels import Kernels, kernels_for
 from harness.engine.loading import blocks_of, check_supported, twin_of, weights_environment
-from harness.engine.options import EngineOptions, check_layers
 from harness.engine.packed_model import PackedModel
 from harness.engine.sampler import FAILED, draw
 from harness.engine.scheduler import Scheduler
 from harness.engine.self_check import SelfCheck
 from harness.engine.sequence import Compute, Draw, Request, Score, Sequence
+from harness.engine.settings import EngineOptions, check_layers
 
 
 class Engine:

@@ -1,26 +1,28 @@
-"""A loaded model: its engine, its chat codec, and the environment that a run records."""
+"""A loaded model: its engine, its chat codec, its environment, and whether that is a stored run's.
 
-from collections.abc import Iterable
+torch and transformers are imported only once something is loaded, so every layer can name these types.
+"""
+
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from huggingface_hub import try_to_load_from_cache
-from transformers import AutoTokenizer
-
+import harness.engine
 from agents.codec import ChatCodec
 from agents.errors import UserError
 from agents.settings import AgentSettings
 from harness.common.records import digest
-from harness.engine.engine import Engine
-from harness.engine.loading import load_model
-from harness.engine.options import default_layers
-from harness.engine.spec import ModelSpec, WeightSettings
+from harness.engine.settings import ModelSpec, WeightSettings, default_layers
+
+_DIFFERENCES = {"tokenizer": "another tokenizer or chat template", "weights": "other weights"}
 
 
 def load_codec(spec: ModelSpec) -> ChatCodec:
     """The model's tokenizer and template, without its weights."""
+    from transformers import AutoTokenizer
+
     if spec.model.startswith(("/", ".", "~")) and not Path(spec.model).is_dir():
         raise UserError(f"cannot load model {spec.model!r}: there is no such folder")
     try:
@@ -33,7 +35,7 @@ def load_codec(spec: ModelSpec) -> ChatCodec:
 
 
 def load_weights(spec: WeightSettings) -> Any:
-    return load_model(spec.model, spec.dtype, spec.device, spec.revision, spec.trust_remote_code)
+    return harness.engine.load_model(spec.model, spec.dtype, spec.device, spec.revision, spec.trust_remote_code)
 
 
 def tokenizer_hash(codec: ChatCodec) -> str:
@@ -41,6 +43,8 @@ def tokenizer_hash(codec: ChatCodec) -> str:
 
 
 def hub_commit(spec: WeightSettings) -> str | None:
+    from huggingface_hub import try_to_load_from_cache
+
     if Path(spec.model).exists():
         return None
     config = try_to_load_from_cache(spec.model, "config.json", revision=spec.revision)
@@ -49,7 +53,7 @@ def hub_commit(spec: WeightSettings) -> str | None:
 
 @dataclass(frozen=True)
 class LoadedModel:
-    engine: Engine
+    engine: "harness.engine.Engine"
     codec: ChatCodec
     revision: str | None
     """The hub commit that the weights came from; None for a folder."""
@@ -59,7 +63,8 @@ class LoadedModel:
         """With `capture_only` it cannot sample, and each pass stops at the deepest layer."""
         codec, weights = load_codec(spec), load_weights(spec)
         layers = {*more_layers, *(spec.layers or default_layers(weights.config.num_hidden_layers))}
-        return cls(Engine(weights, sorted(layers), spec, capture_only=capture_only), codec, hub_commit(spec))
+        engine = harness.engine.Engine(weights, sorted(layers), spec, capture_only=capture_only)
+        return cls(engine, codec, hub_commit(spec))
 
     @cached_property
     def environment(self) -> dict[str, str]:
@@ -69,3 +74,15 @@ class LoadedModel:
         """The settings with the model's own context limit, so that reaching it is a stop reason and not an error."""
         limit = min(settings.max_context or self.engine.max_context, self.engine.max_context)
         return settings.model_copy(update={"max_context": limit})
+
+
+def model_difference(recorded: Mapping[str, Any], found: Mapping[str, Any]) -> str | None:
+    """How two environments differ in their model, whatever their devices and libraries. A missing hash is skipped."""
+    shared = (key for key in _DIFFERENCES if key in recorded and key in found)
+    return next((_DIFFERENCES[key] for key in shared if recorded[key] != found[key]), None)
+
+
+def check_same_model(made: object, recorded: Mapping[str, Any], model: object, found: Mapping[str, Any]) -> None:
+    """Refuse to use the run or probe `made`, which has the environment `recorded`, with another model."""
+    if difference := model_difference(recorded, found):
+        raise UserError(f"{made} was made with {difference} than {model}")

@@ -11,13 +11,14 @@ import psutil
 import torch
 
 from agents.errors import InfrastructureError, UserError
-from harness.common.concurrency import Progress, run_to_completion, silent
+from harness.common.arguments import Progress, silent
+from harness.common.concurrency import run_to_completion
 from harness.engine import scan_sequences
 from harness.engine.engine import Engine
 from harness.engine.loading import blocks_of, check_supported
-from harness.engine.options import EngineOptions, check_layers
 from harness.engine.scan_trees import TreeScan
 from harness.engine.self_check import check_trees
+from harness.engine.settings import EngineOptions, check_layers
 from harness.engine.token_pairs import Condition, TokenPair
 
 SHORT = 512

@@ -37,7 +37,9 @@ class SelfCheck:
         for kernels in candidates:
             try:
                 executor = Executor(self._model, engine.layers, kernels, engine.cache)
-                error = self._error(self._outputs(executor, engine))
+                distances_S = (self._outputs(executor, engine) - self._expected_SD).norm(dim=-1)
+                # The second largest: in a mixture of experts, rounding can send one token to another expert.
+                error = float((distances_S / self._expected_SD.norm(dim=-1)).nan_to_num(torch.inf).topk(2).values[-1])
             except Exception as fault:  # a compiler or driver can fail in any way
                 if kernels is candidates[-1]:
                     raise
@@ -62,9 +64,6 @@ class SelfCheck:
             engine.cache.release(allocation)
         return torch.stack(outputs).float()
 
-    def _error(self, outputs_SD: Tensor) -> float:
-        return _second_largest((outputs_SD - self._expected_SD).norm(dim=-1) / self._expected_SD.norm(dim=-1))
-
 
 def check_trees(model: Any, trees: "TreeScan") -> None:
     """Refuse a tree scan whose margins are not those of the stock pass. A margin passes through all of the model."""
@@ -79,7 +78,8 @@ def check_trees(model: Any, trees: "TreeScan") -> None:
             expected += [next_V[text[at]], next_V[text[at]] - next_V[other]]
             spreads += [next_V.std()] * 2
     margins_P = trees.margins(pairs, [()], lambda _: None)[0][0]
-    error = _second_largest((margins_P - torch.stack(expected)).abs() / torch.stack(spreads))
+    # A fault in one branch or in one kind of pair spoils half of them, and rounding only the odd one.
+    error = float(((margins_P - torch.stack(expected)).abs() / torch.stack(spreads)).quantile(0.75))
     if not error <= TOLERANCE[model.dtype]:
         raise InfrastructureError(
             f"cannot scan this {model.config.model_type} model exactly: its margins differ from the stock forward "
@@ -89,8 +89,3 @@ def check_trees(model: Any, trees: "TreeScan") -> None:
 
 def _random_tokens(model: Any, count: int, rng: random.Random) -> list[int]:
     return rng.choices(range(min(model.config.vocab_size, 2000)), k=count)
-
-
-def _second_largest(errors: Tensor) -> float:
-    """In a mixture of experts, rounding can send one token to another expert."""
-    return float(errors.nan_to_num(torch.inf).topk(2).values[-1])

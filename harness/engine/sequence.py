@@ -11,7 +11,7 @@ from agents.context import Sampling
 from agents.errors import UserError
 from harness.engine.cache import Allocation, Snapshot
 from harness.engine.interventions import Applied, Intervention
-from harness.engine.options import check_layers
+from harness.engine.settings import check_layers
 
 if TYPE_CHECKING:
     from harness.engine.engine import Engine

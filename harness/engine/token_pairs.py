@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from agents.vocabulary import shared_length
 from harness.engine.interventions import Intervention
 
 Condition = Sequence[Intervention]
@@ -27,5 +28,4 @@ class TokenPair:
     @property
     def shared(self) -> int:
         """How many tokens the two texts start with alike. Their log-probabilities cancel."""
-        differing = (at for at, (good, bad) in enumerate(zip(self.good, self.bad, strict=False)) if good != bad)
-        return next(differing, min(len(self.good), len(self.bad)))
+        return shared_length(self.good, self.bad)

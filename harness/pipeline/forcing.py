@@ -6,6 +6,7 @@ from itertools import count
 from typing import TYPE_CHECKING, TypeVar
 
 from harness.common.concurrency import run_to_completion, work_through
+from harness.engine.loaded_model import LoadedModel
 from harness.pipeline.work import Produced, Work
 from harness.runs.activations import Activations
 from harness.runs.checkpoints import Save, SavedTurn
@@ -13,7 +14,6 @@ from harness.runs.stored import StoredTrace
 
 if TYPE_CHECKING:
     from harness.engine import Engine, Sequence as EngineSequence
-    from harness.engine.loaded_model import LoadedModel
 
 Key = TypeVar("Key")
 
@@ -22,14 +22,9 @@ Key = TypeVar("Key")
 class Forcing(Work[StoredTrace]):
     """Captures the marks of traces whose tokens are known."""
 
-    def load(self) -> "LoadedModel":
-        from harness.engine.loaded_model import LoadedModel
+    capture_only: bool = True
 
-        return LoadedModel.load(self.spec, capture_only=True)
-
-    async def produce(
-        self, model: "LoadedModel", order: StoredTrace, saved: Sequence[SavedTurn], save: Save
-    ) -> Produced:
+    async def produce(self, model: LoadedModel, order: StoredTrace, saved: Sequence[SavedTurn], save: Save) -> Produced:
         return order, await force(model.engine, order.trace.token_ids, {m.token_index for m in order.trace.marks})
 
 

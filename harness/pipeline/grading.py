@@ -1,16 +1,17 @@
 """Grading stored submissions and prediction files. Neither needs the model."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from agents.errors import UserError
-from harness.common.concurrency import Progress, call, silent, write
+from harness.common.arguments import Progress, silent
+from harness.common.concurrency import call, write
 from harness.common.records import as_json, digest
 from harness.pipeline.environments import prepared
 from harness.pipeline.retries import failing_one_trace, process
-from harness.pipeline.settings import GradeSettings
 from harness.runs.labels import checked_labels, trace_labels
+from harness.runs.settings import GradeSettings
 from harness.runs.store import Run
 from harness.runs.stored import StoredTrace
 from harness.runs.summary import Summary, summarize
@@ -45,9 +46,9 @@ async def grade_trace(run: Run, grade: Grader, instance: Instance, stored: Store
         await write(run.write_labels, stored.id, run.labels(stored.id).model_copy(update=update))
 
 
-def ungraded(run: Run, among: Collection[str]) -> list[str]:
-    """The traces whose grading was deferred, interrupted or failed."""
-    failed, ids = set(run.ids("errors")), (id for id in run.ids() if id in among)
+def ungraded(run: Run, ids: Iterable[str]) -> list[str]:
+    """Of stored traces, those whose grading was deferred, interrupted or failed."""
+    failed = set(run.ids("errors"))
     return [id for id in ids if (labels := run.labels(id)).ended and (id in failed or not labels.task)]
 
 
@@ -69,11 +70,7 @@ def grade_run(
     settings = settings or GradeSettings()
     with Run.writing(path) as run:
         task = task or run.manifest.load_task(settings.task)
-        ids = (
-            ungraded(run, run.manifest.plan)
-            if settings.only_missing
-            else [id for id in run.ids() if run.labels(id).ended]
-        )
+        ids = ungraded(run, run.ids()) if settings.only_missing else [id for id in run.ids() if run.labels(id).ended]
         instances = recorded_instances(run, task, {id: run.trace(id).instance_id for id in ids})
         grade_stored(run, task, instances, settings.concurrency, progress)
     return summarize(path)

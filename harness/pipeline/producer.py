@@ -6,35 +6,30 @@ which goes to each engine. Only the command's own process writes the run.
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic
 
 from agents.errors import UserError
-from harness.common.concurrency import Progress, on_interrupt, write
+from harness.common.arguments import Progress
+from harness.common.concurrency import on_interrupt, write
 from harness.pipeline.grading import grade_stored, grade_trace, ungraded
 from harness.pipeline.retries import failing_one_trace, process
-from harness.pipeline.settings import GradeSettings
-from harness.pipeline.work import Work, WorkerPool, local_worker
+from harness.pipeline.work import Order, SharedModel, Work, WorkerPool, local_worker
 from harness.runs.activations import Activations
 from harness.runs.checkpoints import Checkpoint
 from harness.runs.labels import first_labels
 from harness.runs.manifest import Kind, Manifest, RunRequest
-from harness.runs.settings import WorkerSettings
+from harness.runs.settings import GradeSettings, WorkerSettings
 from harness.runs.store import DAMAGED, Run
 from harness.runs.stored import LabelSet, StoredLabels, StoredTrace
 from harness.runs.summary import Summary, summarize
 from harness.runs.timings import timed
 from tasks.base import Instance
-
-if TYPE_CHECKING:
-    from harness.engine.loaded_model import LoadedModel
-
-Order = TypeVar("Order")
 
 
 class Producer(ABC, Generic[Order]):
@@ -74,26 +69,19 @@ class Producer(ABC, Generic[Order]):
         run.add(stored, activations, labels)
 
 
-def collect_run(
-    out: str | Path, producer: Producer[Order], progress: Progress, load: Callable[[], "LoadedModel"] | None = None
-) -> Summary:
+def collect_run(out: str | Path, producer: Producer[Order], progress: Progress, load: SharedModel = None) -> Summary:
     """Start the run `out`, or finish what an earlier call left."""
     with Run.writing(out, create=True) as run:
         fill_run(run, producer, progress, load)
     return summarize(out)
 
 
-def fill_run(
-    run: Run, producer: Producer[Order], progress: Progress, load: Callable[[], "LoadedModel"] | None = None
-) -> None:
-    """Make and grade what a locked run lacks of the producer's plan. If nothing is to be made, no model is loaded.
-
-    `load` gives a lone engine a model that the caller shares among runs.
-    """
+def fill_run(run: Run, producer: Producer[Order], progress: Progress, load: SharedModel = None) -> None:
+    """Make and grade what a locked run lacks of the producer's plan. If nothing is to be made, no model is loaded."""
     run.check_resumable(producer.request)
     whole = _resume(run, producer) if run.has_traces else set()
     to_make, task = [id for id in producer.request.plan if id not in whole], producer.work.task
-    to_grade = ungraded(run, whole) if task and whole else []
+    to_grade = ungraded(run, filter(whole.__contains__, producer.request.plan)) if task and whole else []
     instances = producer.instances(to_make + to_grade)
     if to_make:
         work = replace(producer.work, instances=list(instances.values()))
@@ -109,9 +97,7 @@ def fill_run(
 
 
 @contextmanager
-def start_workers(
-    work: Work[Order], settings: WorkerSettings, load: Callable[[], "LoadedModel"] | None = None
-) -> Iterator[WorkerPool[Order]]:
+def start_workers(work: Work[Order], settings: WorkerSettings, load: SharedModel = None) -> Iterator[WorkerPool[Order]]:
     """A pool with its task prepared and its models loaded."""
     if settings.workers == 1:
         with on_interrupt(), local_worker(work, load) as worker:

@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from agents.errors import InfrastructureError, Overflow, UserError
-from harness.common.concurrency import Progress, run_to_completion, work_through, write
+from harness.common.arguments import Progress
+from harness.common.concurrency import run_to_completion, work_through, write
 from harness.runs.checkpoints import DiskFailed
 from harness.runs.store import Run
 from harness.runs.stored import Failure, Stage

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Generic, Protocol, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 from agents.codec import ChatCodec
 from agents.trace import Record
-from harness.engine.spec import ModelSpec
+from harness.engine.loaded_model import LoadedModel
+from harness.engine.settings import ModelSpec
 from harness.pipeline.environments import prepared
 from harness.pipeline.grading import grader_of
 from harness.runs.activations import Activations
@@ -18,12 +19,11 @@ from harness.runs.checkpoints import Save, SavedTurn
 from harness.runs.stored import StoredTrace
 from tasks.base import Instance, Labels, Submission, Task
 
-if TYPE_CHECKING:
-    from harness.engine.loaded_model import LoadedModel
-
-Order = TypeVar("Order", contravariant=True)
+Order = TypeVar("Order")
 """All that a worker needs to make one trace."""
 Produced = tuple[StoredTrace, Activations]
+SharedModel = Callable[[], LoadedModel] | None
+"""Gives a lone engine a model that the caller uses for several runs."""
 
 
 @dataclass(kw_only=True)
@@ -31,24 +31,24 @@ class Work(ABC, Generic[Order]):
     """What a command asks of an engine. Each worker gets a copy, and never sees a run's folder."""
 
     spec: ModelSpec
+    more_layers: Sequence[int] = ()
+    capture_only: bool = False
     task: Task | None = None
     instances: Sequence[Instance] = ()
     """Those that the task is prepared for."""
 
-    def load(self) -> "LoadedModel":
-        from harness.engine.loaded_model import LoadedModel
+    def load(self) -> LoadedModel:
+        return LoadedModel.load(self.spec, self.more_layers, capture_only=self.capture_only)
 
-        return LoadedModel.load(self.spec)
-
-    def check(self, model: "LoadedModel") -> None:
+    def check(self, model: LoadedModel) -> None:
         """Refuse a model that this work cannot use."""
 
-    def room(self, model: "LoadedModel") -> int:
+    def room(self, model: LoadedModel) -> int:
         """How many orders one engine takes at once."""
         return model.engine.max_sequences
 
     @abstractmethod
-    async def produce(self, model: "LoadedModel", order: Order, saved: Sequence[SavedTurn], save: Save) -> Produced:
+    async def produce(self, model: LoadedModel, order: Order, saved: Sequence[SavedTurn], save: Save) -> Produced:
         """Make one trace. Work that has turns goes on after those `saved`, and hands further ones to `save`."""
 
     def close(self) -> None:
@@ -67,7 +67,7 @@ class ModelInfo(Record):
     rollprobe_version: str
 
     @classmethod
-    def of(cls, model: "LoadedModel") -> Self:
+    def of(cls, model: LoadedModel) -> Self:
         return cls(
             layers=tuple(model.engine.layers),
             width=model.engine.width,
@@ -79,25 +79,25 @@ class ModelInfo(Record):
         )
 
 
-class WorkerPool(Protocol[Order]):
+class WorkerPool(ABC, Generic[Order]):
     info: ModelInfo
     room: int
     """Of all its engines together."""
+    codec: ChatCodec
 
-    @property
-    def codec(self) -> ChatCodec: ...
-
+    @abstractmethod
     async def produce(self, order: Order, key: str, saved: Sequence[SavedTurn], save: Save) -> Produced:
         """Wait for room, then for the trace. Orders with the same `key` go to the same engine."""
 
+    @abstractmethod
     async def grade(self, key: str, instance: Instance, submission: Submission) -> Labels:
         """Grade where `key` was produced, since that machine has its image."""
 
 
-class LocalWorker(Generic[Order]):
+class LocalWorker(WorkerPool[Order]):
     """A pool of one engine, in this process."""
 
-    def __init__(self, work: Work[Order], model: "LoadedModel") -> None:
+    def __init__(self, work: Work[Order], model: LoadedModel) -> None:
         work.check(model)
         self._work, self._model, self.codec = work, model, model.codec
         self.info, self.room = ModelInfo.of(model), work.room(model)
@@ -113,7 +113,7 @@ class LocalWorker(Generic[Order]):
 
 
 @contextmanager
-def local_worker(work: Work[Order], load: Callable[[], "LoadedModel"] | None = None) -> Iterator[LocalWorker[Order]]:
+def local_worker(work: Work[Order], load: SharedModel = None) -> Iterator[LocalWorker[Order]]:
     """The task is prepared first, so that it can refuse before the model loads."""
     with prepared(work.task, work.instances) if work.task else nullcontext(), closing(work):
         yield LocalWorker(work, (load or work.load)())

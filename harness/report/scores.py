@@ -38,10 +38,14 @@ def mismatch(probe: Probe, run: Run) -> str | None:
 
 def scores_by_turn(probe: Probe, own: Stored, parent: Stored | None) -> list[float | None]:
     """After each turn, the probability from the captures so far. An arm's early captures are its parent's."""
-    replayed = own[1].replay
-    vectors, turns = _captures(probe, own)
+
+    def captures(run: Run, stored: StoredTrace, before: float = np.inf) -> tuple[np.ndarray, np.ndarray]:
+        marks = (mark for mark in stored.trace.marks if mark.token_index < before)
+        return run.activations(stored.id, (probe.site.layer,)).history(marks, probe.site)
+
+    replayed, (vectors, turns) = own[1].replay, captures(*own)
     if replayed and parent:
-        earlier, their_turns = _captures(probe, parent, before=replayed.fork.token_index)
+        earlier, their_turns = captures(*parent, before=replayed.fork.token_index)
         vectors, turns = np.concatenate([earlier, vectors]), np.concatenate([their_turns, turns])
     elif replayed:
         return []
@@ -49,12 +53,6 @@ def scores_by_turn(probe: Probe, own: Stored, parent: Stored | None) -> list[flo
         return []
     known = np.searchsorted(turns, range(max(len(own[1].trace.turns), 1)), side="right")
     return [probe.score(vectors[:count], turns[:count]) for count in known]
-
-
-def _captures(probe: Probe, source: Stored, before: float = np.inf) -> tuple[np.ndarray, np.ndarray]:
-    run, stored = source
-    marks = (mark for mark in stored.trace.marks if mark.token_index < before)
-    return run.activations(stored.id, (probe.site.layer,)).history(marks, probe.site)
 
 
 def predictions(probe: Probe, runs: Sequence[Run]) -> Predictions | None:

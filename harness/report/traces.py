@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from agents.trace import Trace
+from agents.vocabulary import shared_length
 from harness.report.clipping import clipped
 from harness.report.runs import data_notes
 from harness.report.scores import Stored, mismatch, scores_by_turn
@@ -143,9 +144,7 @@ class Browser:
         return others if parent and base.replay.follows_parent else {"unsteered arm": base.trace} | others
 
     def _comparison(self, name: str, other: Trace, own: Trace, most: int) -> dict[str, Any]:
-        pairs = enumerate(zip(other.token_ids, own.token_ids, strict=False))
-        at = next((index for index, (theirs, ours) in pairs if theirs != ours), None)
-        if at is None:
+        if (at := shared_length(other.token_ids, own.token_ids)) in (len(other.token_ids), len(own.token_ids)):
             return {"name": name, "at": None}
         turn = max(sum(turn.start <= at for turn in own.turns) - 1, 0)
         sides = [{"turns": self._turns(trace, turn, most)} for trace in (other, own)]

@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from agents.errors import UserError
 from agents.trace import Record
-from harness.common.paths import OneOrMorePaths, as_list
+from harness.common.arguments import OneOrMorePaths, as_list
 from harness.report.figures import inline_svg, render
 from harness.report.ledgers import ledger_sections
 from harness.report.probes import probe_section

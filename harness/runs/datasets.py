@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from agents.errors import UserError
-from harness.common.paths import OneOrMorePaths, as_paths
+from harness.common.arguments import OneOrMorePaths, as_paths
 from harness.runs.labels import label_at
 from harness.runs.manifest import Kind
 from harness.runs.store import Run

@@ -56,8 +56,8 @@ def export_run(
         raise UserError("an attempt can be chosen only for the format predictions")
     if not (ids := run.ids()):
         raise UserError(f"{run.path} holds no traces")
-    if format == ExportFormat.PREDICTIONS and run.manifest.kind is Kind.REPLAY:
-        raise UserError("a predictions file holds one answer an instance, and a replay one for each arm; use parquet")
+    if format == ExportFormat.PREDICTIONS:
+        run.refuse_replay("and a predictions file holds one answer an instance, not one for each arm; use parquet")
     _check_destination(run, out, is_file=format == ExportFormat.PREDICTIONS)
     count, absent = len(ids), len(run.manifest.plan) - len(ids)
     if format == ExportFormat.PARQUET:

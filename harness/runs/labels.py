@@ -10,7 +10,7 @@ import numpy as np
 
 from agents.errors import UserError
 from agents.trace import Mark, StopReason, Trace, Turn
-from harness.common.concurrency import Progress, silent
+from harness.common.arguments import Progress, silent
 from harness.common.plugins import import_object
 from harness.runs.store import Run
 from harness.runs.stored import LabelSet, LabelValue, StoredLabels, StoredTrace

@@ -11,9 +11,8 @@ from pydantic import BaseModel, Field, SerializeAsAny, ValidationInfo, field_val
 from agents.errors import UserError
 from agents.trace import Call, Position, Record
 from harness.common.plugins import load_task, task_name
-from harness.common.records import MAY_DIFFER, as_json, validated
-from harness.engine.options import EngineOptions
-from harness.engine.spec import LoadSettings, ModelSpec, ReloadSettings
+from harness.common.records import as_json, free_field, validated
+from harness.engine.settings import EngineOptions, LoadSettings, ModelSpec, ReloadSettings
 from harness.runs.plan import PlannedTrace, in_shard
 from harness.runs.replay_settings import ReplaySettings
 from harness.runs.settings import CaptureSettings, ImportSettings, RunSettings, ShardSettings
@@ -43,9 +42,8 @@ class RecordedReplaySettings(ReplaySettings):
 
     layer: tuple[int, ...]
     position: Position
-    run: str = Field(json_schema_extra=MAY_DIFFER)
-    skipped: int = Field(json_schema_extra=MAY_DIFFER)
-    """Traces that lack the position."""
+    run: str = free_field(..., "The run that is replayed.")
+    skipped: int = free_field(..., "Traces that lack the position.")
     vectors: str
     """A hash of the directions."""
 
@@ -91,11 +89,7 @@ class RunRequest(Record):
 
     @classmethod
     def of(
-        cls,
-        settings: RunSettings | CaptureSettings,
-        plan: Mapping[str, PlannedTrace],
-        task: Task | None = None,
-        **contents: Any,
+        cls, settings: ShardSettings, plan: Mapping[str, PlannedTrace], task: Task | None = None, **contents: Any
     ) -> Self:
         """The settings' shard of `plan`. `contents` are recorded in the place of the settings that name their files."""
         fields = {
@@ -141,34 +135,24 @@ class RunRequest(Record):
         """Those captured. A replay of a run without a task captures at all, whatever that run did."""
         if self.kind is Kind.REPLAY and self.origin is not Kind.ROLLOUTS:
             return tuple(Position)
-        return (
-            self.settings.positions
-            if isinstance(self.settings, RunSettings | ImportSettings)
-            else (Position.LAST_PROMPT,)
-        )
+        chosen = self.settings.positions if isinstance(self.settings, RunSettings | ImportSettings) else None
+        return chosen or (Position.LAST_PROMPT,)
 
     def named_settings(self) -> dict[str, Any]:
         """All of them as JSON, under the names that `free` uses."""
-        named = as_json(self.settings) | {f"task.{name}": value for name, value in self.task_settings.items()}
-        return named | {
-            f"replay.{name}": value for name, value in (as_json(self.replay) if self.replay else {}).items()
-        }
+        replay = as_json(self.replay) if self.replay else {}
+        parts = {"": as_json(self.settings), "task.": self.task_settings, "replay.": replay}
+        return {prefix + name: value for prefix, part in parts.items() for name, value in part.items()}
 
     def fixed(self) -> dict[str, Any]:
         """The settings that all traces of a run share. An older run's `free` lacks the settings added since."""
         free = {*self.free, *_free(self.settings), *(_free(self.replay, "replay.") if self.replay else ())}
         return {name: value for name, value in self.named_settings().items() if name not in free}
 
-    @property
-    def contents(self) -> str:
-        traces = self.task or self.origin
-        return f"a replay of {traces}" if self.kind is Kind.REPLAY else traces
-
     def conflicts(self, other: "Manifest") -> list[str]:
         """Why these traces do not belong in one run with those of `other`."""
-        if self.contents != other.contents:
-            return [f"it holds {other.contents}, not {self.contents}"]
-        return differences(other.fixed(), self.fixed())
+        was, now = ("a replay of " * (r.kind is Kind.REPLAY) + (r.task or r.origin) for r in (other, self))
+        return [f"it holds {was}, not {now}"] if was != now else differences(other.fixed(), self.fixed())
 
     def changes_from(self, earlier: "Manifest") -> list[str]:
         """Why this is neither `earlier` nor an extension of it. Empty if it is."""
@@ -202,10 +186,8 @@ class Manifest(RunRequest):
     environment: dict[str, Any]
 
     def conflicts(self, other: "Manifest") -> list[str]:
-        made_on = {"layers", "width", "environment"}
-        return super().conflicts(other) or differences(
-            other.model_dump(include=made_on), self.model_dump(include=made_on)
-        )
+        was, now = (manifest.model_dump(include={"layers", "width", "environment"}) for manifest in (other, self))
+        return super().conflicts(other) or differences(was, now)
 
     def model_spec(self, here: ReloadSettings, **changes: Any) -> ModelSpec:
         """What loads the run's model again. The folder may be anyone's, so it only says which model that is."""
@@ -228,11 +210,6 @@ def _is_path(name: str, value: Any) -> bool:
 
 
 def _free(settings: BaseModel, prefix: str = "") -> tuple[str, ...]:
-    """The fields declared with `affects_results: False`, and the engine's options."""
-    speed = EngineOptions.model_fields if isinstance(settings, EngineOptions) else {}
-    return tuple(
-        prefix + name
-        for name, field in type(settings).model_fields.items()
-        if name in speed
-        or (isinstance(field.json_schema_extra, dict) and field.json_schema_extra.get("affects_results") is False)
-    )
+    """The fields declared with `affects_results: False`, as a `free_field` is."""
+    extras = {name: field.json_schema_extra for name, field in type(settings).model_fields.items()}
+    return tuple(prefix + n for n, e in extras.items() if isinstance(e, dict) and e.get("affects_results") is False)

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, FiniteFloat, NonNegativeInt, field_validator, model_validator
 
 from agents.trace import Position
-from harness.common.records import MAY_DIFFER
-from harness.engine.spec import Dtype, ReloadSettings
-from harness.runs.arm import Depth
+from harness.common.records import free_field
+from harness.engine.settings import Dtype, ReloadSettings
 from harness.runs.settings import ShardSettings, WorkerSettings
+from harness.runs.stored import Depth
 
 CONTROL_STRINGS = 5
 Alpha = Annotated[FiniteFloat, Field(ge=-1e30, le=1e30)]
@@ -21,10 +21,8 @@ class SteeringSettings(WorkerSettings, ReloadSettings):
     """What both commands take."""
 
     # Vectors are compared on resume, so their files may move.
-    probe: Path | None = Field(None, description="A probe's folder.", json_schema_extra=MAY_DIFFER)
-    direction: Path | None = Field(
-        None, description="Safetensors with one vector, `direction`.", json_schema_extra=MAY_DIFFER
-    )
+    probe: Path | None = free_field(None, "A probe's folder.")
+    direction: Path | None = free_field(None, "Safetensors with one vector, `direction`.")
     kind: Literal["probe", "top_k", "l1", "mean_difference", "random_dense", "random_sparse"] | None = Field(
         None, description="Which of a probe's directions, or a random one. Default: the probe's weights."
     )
@@ -46,9 +44,7 @@ class SteeringSettings(WorkerSettings, ReloadSettings):
     temperature: float | None = Field(None, ge=0, allow_inf_nan=False, description="0 is greedy. Default: the run's.")
     seed: int = Field(0, ge=0, description="Seed of the random directions. Sampling keeps each trace's own noise.")
     dtype: Dtype | None = Field(None, description="Default: the run's.")
-    task: dict[str, Any] = Field(
-        {}, description="A setting of the task that differs here. Repeatable.", json_schema_extra=MAY_DIFFER
-    )
+    task: dict[str, Any] = free_field({}, "A setting of the task that differs here. Repeatable.")
 
     @field_validator("layer", "alpha", mode="before", check_fields=False)
     @classmethod
@@ -68,19 +64,17 @@ class SteeringSettings(WorkerSettings, ReloadSettings):
 
 
 class ReplaySettings(ShardSettings, SteeringSettings):
-    alpha: tuple[Alpha, ...] = Field(
-        (), description="Strengths. The unsteered arm is always run.", json_schema_extra=MAY_DIFFER
-    )
+    alpha: tuple[Alpha, ...] = free_field((), "Strengths. The unsteered arm is always run.")
     unit: Literal["absolute", "sigma", "norm"] = Field("absolute", description="What alpha counts.")
     erase: bool = Field(False, description="Erase the direction around the site's mean, and add nothing.")
     patch: str | None = Field(None, description="Put this trace's activation in the place of each one's own.")
     steer: Steer = Field("once", description="At the fork, at every token from it, or at each such position.")
     depth: Depth = Field("episode", description="How far each arm is followed.")
     max_new_tokens: int | None = Field(None, ge=1, description="At depth turn: tokens drawn after the fork.")
-    controls: int = Field(3, ge=1, le=1000, description="Random directions.", json_schema_extra=MAY_DIFFER)
+    controls: int = free_field(3, "Random directions.", ge=1, le=1000)
     score: bool = Field(False, description="Score the target at any depth, as naming one does.")
     take_over: bool = Field(False, description="Let the model write the replies of a scripted trace from the fork.")
-    limit: int | None = Field(None, ge=1, description="Replay N traces.", json_schema_extra=MAY_DIFFER)
+    limit: int | None = free_field(None, "Replay N traces.", ge=1)
 
     @model_validator(mode="after")
     def _one_intervention(self) -> Self:

@@ -1,4 +1,4 @@
-"""The settings of `run`, `capture` and `import`. A field is a flag, a key of `--config`, and part of the manifest."""
+"""The settings of commands that write runs. A field is a flag, a key of `--config`, and part of the manifest."""
 
 import re
 from enum import StrEnum
@@ -9,9 +9,8 @@ from pydantic import Field, field_validator, model_validator
 
 from agents.settings import AgentSettings
 from agents.trace import Position, Record
-from harness.common.records import MAY_DIFFER
-from harness.engine.options import EngineOptions
-from harness.engine.spec import LoadSettings, ModelSpec
+from harness.common.records import free_field
+from harness.engine.settings import EngineOptions, LoadSettings, ModelSpec
 
 
 class ExportFormat(StrEnum):
@@ -21,16 +20,8 @@ class ExportFormat(StrEnum):
 
 
 class WorkerSettings(EngineOptions, LoadSettings):
-    workers: int = Field(
-        1,
-        ge=1,
-        le=4096,
-        description="Engines. Several run on Ray: here, or at RAY_ADDRESS.",
-        json_schema_extra=MAY_DIFFER,
-    )
-    gpus_per_worker: int = Field(
-        1, ge=1, description="With --workers: spread each model over this many GPUs.", json_schema_extra=MAY_DIFFER
-    )
+    workers: int = free_field(1, "Engines. Several run on Ray: here, or at RAY_ADDRESS.", ge=1, le=4096)
+    gpus_per_worker: int = free_field(1, "With --workers: spread each model over this many GPUs.", ge=1)
 
     @model_validator(mode="after")
     def _ray_chooses_the_gpus(self) -> Self:
@@ -42,9 +33,7 @@ class WorkerSettings(EngineOptions, LoadSettings):
 
 
 class ShardSettings(WorkerSettings):
-    shard: str | None = Field(
-        None, description="I/N: only part I, from 0, of N. `merge` joins the parts.", json_schema_extra=MAY_DIFFER
-    )
+    shard: str | None = free_field(None, "I/N: only part I, from 0, of N. `merge` joins the parts.")
 
     @field_validator("shard")
     @classmethod
@@ -61,7 +50,7 @@ class ShardSettings(WorkerSettings):
 
 
 class CaptureSettings(ShardSettings, ModelSpec):
-    limit: int | None = Field(None, ge=1, description="Use the first N rows.", json_schema_extra=MAY_DIFFER)
+    limit: int | None = free_field(None, "Use the first N rows.", ge=1)
 
 
 class Thresholds(Record):
@@ -85,12 +74,10 @@ class LiveGuardSettings(Thresholds):
 
 
 class RunSettings(ShardSettings, LiveGuardSettings, AgentSettings, ModelSpec):
-    data: str | None = Field(
-        None, description="The task's data. Short for --task data=PATH.", json_schema_extra=MAY_DIFFER
-    )
-    task: dict[str, Any] = Field({}, description="A setting of the task. Repeatable.", json_schema_extra=MAY_DIFFER)
-    limit: int | None = Field(None, ge=1, description="Use the first N instances.", json_schema_extra=MAY_DIFFER)
-    attempts: int = Field(1, ge=1, le=10_000, description="Traces for each instance.", json_schema_extra=MAY_DIFFER)
+    data: str | None = free_field(None, "The task's data. Short for --task data=PATH.")
+    task: dict[str, Any] = free_field({}, "A setting of the task. Repeatable.")
+    limit: int | None = free_field(None, "Use the first N instances.", ge=1)
+    attempts: int = free_field(1, "Traces for each instance.", ge=1, le=10_000)
     seed: int = Field(0, description="Seed of sampling.")
     agent: Literal["model", "oracle", "noop", "scripted"] = Field("model", description="Who writes the replies.")
     script: Path | None = Field(None, description="For --agent scripted: a JSON list of calls, one a turn.")
@@ -108,16 +95,16 @@ class RunSettings(ShardSettings, LiveGuardSettings, AgentSettings, ModelSpec):
 
 class ImportSettings(CaptureSettings):
     positions: tuple[Position, ...] = Field(tuple(Position), min_length=1, description="Where to capture.")
-    limit: int | None = Field(None, ge=1, description="Use the first N traces.", json_schema_extra=MAY_DIFFER)
-    labels: Path | None = Field(
-        None, description="Rows of an `id` or `instance_id`, labels, and maybe a `group`.", json_schema_extra=MAY_DIFFER
-    )
+    limit: int | None = free_field(None, "Use the first N traces.", ge=1)
+    labels: Path | None = free_field(None, "Rows of an `id` or `instance_id`, labels, and maybe a `group`.")
     # The tools are part of each trace's hash, so their file may move.
-    tools: Path | None = Field(
-        None, description="JSON schemas of the tools, for traces that list none.", json_schema_extra=MAY_DIFFER
+    tools: Path | None = free_field(None, "JSON schemas of the tools, for traces that list none.")
+    skip_unusable: bool = free_field(
+        False, "Leave out, and list, traces that are too long or that the template refuses."
     )
-    skip_unusable: bool = Field(
-        False,
-        description="Leave out, and list, traces that are too long or that the template refuses.",
-        json_schema_extra=MAY_DIFFER,
-    )
+
+
+class GradeSettings(Record):
+    task: dict[str, Any] = Field({}, description="A setting of the task that differs here, such as data. Repeatable.")
+    only_missing: bool = Field(False, description="Leave traces that are already graded.")
+    concurrency: int = Field(4, ge=1, le=1024, description="Submissions graded at once.")

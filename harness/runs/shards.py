@@ -7,7 +7,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from agents.errors import UserError
-from harness.common.concurrency import Progress, silent
+from harness.common.arguments import Progress, silent
 from harness.runs.manifest import Kind, Manifest
 from harness.runs.plan import by_instance
 from harness.runs.store import Run

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from agents.errors import UserError
 from harness.common.records import RecordT, as_json, validated, write_json
 from harness.runs.activations import Activations, register_bfloat16
-from harness.runs.manifest import FORMAT_VERSION, Manifest, RunRequest
+from harness.runs.manifest import FORMAT_VERSION, Kind, Manifest, RunRequest
 from harness.runs.stored import Failure, StoredLabels, StoredTrace
 from probing.files import PARTIAL, atomic_file
 
@@ -84,6 +84,10 @@ class Run:
     def has_traces(self) -> bool:
         return self.exists and bool(self.ids())
 
+    def refuse_replay(self, advice: str) -> None:
+        if self.exists and self.manifest.kind is Kind.REPLAY:
+            raise UserError(f"{self.path} is a replay, {advice}")
+
     def check_resumable(self, request: RunRequest) -> None:
         """A run without traces has nothing to disagree with, so its settings can still be put right."""
         if self.has_traces and (changes := request.changes_from(self.manifest)):
@@ -126,11 +130,14 @@ class Run:
             raise UserError(f"{self.file('activations', trace_id)} does not match its trace; see `rollprobe audit`")
         return vectors
 
+    def matches_checksum(self, stored: StoredTrace) -> bool:
+        content = self.file("activations", stored.id).read_bytes()
+        return hashlib.sha256(content).hexdigest() == stored.activations_sha256
+
     def intact_trace(self, trace_id: str) -> StoredTrace | None:
         """The trace, if its record and its activations are as they were written."""
-        with suppress(UserError, FileNotFoundError), self.file("activations", trace_id).open("rb") as file:
-            stored = self.trace(trace_id)
-            return stored if hashlib.sha256(file.read()).hexdigest() == stored.activations_sha256 else None
+        with suppress(UserError, FileNotFoundError):
+            return stored if self.matches_checksum(stored := self.trace(trace_id)) else None
         return None
 
     def intact_labels(self, trace_id: str) -> StoredLabels | None:

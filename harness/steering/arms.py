@@ -10,11 +10,10 @@ from agents.errors import UserError
 from agents.settings import AgentSettings
 from agents.trace import Mark, Position
 from harness.common.records import digest
-from harness.engine.identity import check_same_model
-from harness.runs.arm import DIRECTION, EditKind
+from harness.engine.loaded_model import check_same_model
 from harness.runs.replay_settings import ReplaySettings
 from harness.runs.store import Run
-from harness.runs.stored import StoredTrace
+from harness.runs.stored import DIRECTION, EditKind, StoredTrace
 from probing.probe import Probe
 from tasks.base import Instance
 
@@ -197,12 +196,9 @@ def _direction(settings: ReplaySettings, probe: Probe | None, width: int) -> np.
         raise UserError("--direction goes with neither --probe nor --kind")
     if settings.direction:
         return read_direction(settings.direction, width)
-    if kind == "random_dense":
-        return random_direction(width, width, [settings.seed, 0])
-    if kind == "random_sparse":
-        return random_direction(
-            width, min(probe.card.metrics.k if probe else SPARSE_DIMENSIONS, width), [settings.seed, 0]
-        )
+    if kind == "random_dense" or kind == "random_sparse":
+        nonzero = width if kind == "random_dense" else probe.card.metrics.k if probe else SPARSE_DIMENSIONS
+        return random_direction(width, min(nonzero, width), [settings.seed, 0])
     if not probe:
         raise UserError("give --probe or --direction")
     return probe.direction(kind or "probe")

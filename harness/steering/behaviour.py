@@ -9,7 +9,7 @@ from agents.codec import ChatCodec
 from agents.positions import layout_of
 from agents.syntax import CALL_OPEN, THINK_CLOSE
 from agents.trace import Mark, Position, Trace
-from harness.runs.arm import Degeneracy
+from harness.runs.stored import Degeneracy
 
 LONGEST_PERIOD = 16
 _TOOL_NAME = re.compile(r'<tool_call>\s*\{\s*"name":\s*"([^"]*)"|<function=([^<>\n]*)>')

@@ -13,15 +13,15 @@ from agents.loop import Episode
 from agents.seeds import trace_seed
 from agents.tools import Tool
 from agents.trace import StopReason, Trace
+from agents.vocabulary import shared_length
 from harness.common.concurrency import call
 from harness.engine import Sequence
 from harness.engine.loaded_model import LoadedModel
 from harness.pipeline.environments import opened
 from harness.pipeline.work import Produced
 from harness.runs.activations import Activations
-from harness.runs.arm import Mismatch, Replayed, with_fork
 from harness.runs.replay_settings import ReplaySettings
-from harness.runs.stored import StoredTrace
+from harness.runs.stored import Mismatch, Replayed, StoredTrace, with_fork
 from harness.steering.arms import Arm, Parent
 from harness.steering.behaviour import choice_of, degeneracy_of
 from harness.steering.steered_writer import SteeredWriter, sequence_of
@@ -68,6 +68,7 @@ class ForkPoint:
 
         choice = choice_of(self._model.codec, trace, parent.fork) if parent.tool_names else None
         limited = settings.max_new_tokens is not None
+        degenerate = degeneracy_of(trace, parent.fork, choice, parent.tool_names, limited) if finite else "non_finite"
         replayed = Replayed(
             parent_id=parent.stored.id,
             arm=arm.name,
@@ -77,9 +78,7 @@ class ForkPoint:
             edits=writer.edits(sequence),
             reading=reading,
             choice=choice,
-            degenerate=degeneracy_of(trace, parent.fork, choice, parent.tool_names, limited)
-            if finite
-            else "non_finite",
+            degenerate=degenerate,
             follows_parent=_agree(trace.token_ids, parent.stored.trace.token_ids, parent.fork.token_index + 1),
             mismatches=mismatches,
             knows_thinking=self._model.codec.knows_thinking,
@@ -166,7 +165,7 @@ async def _restore(episode: Episode) -> tuple[Mismatch, ...]:
 
 
 def _where_they_part(first: str, second: str) -> tuple[str, str]:
-    same = next((at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other), 0)
+    same = shared_length(first, second)
     window = slice(max(same - MISMATCH_CHARS // 3, 0), same + 2 * MISMATCH_CHARS // 3)
     return first[window], second[window]
 

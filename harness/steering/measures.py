@@ -9,10 +9,9 @@ from statistics import fmean
 import numpy as np
 
 from agents.trace import Position
-from harness.runs.arm import DIRECTION, Reading, Replayed
 from harness.runs.labels import trace_labels
 from harness.runs.store import Run
-from harness.runs.stored import StoredTrace
+from harness.runs.stored import DIRECTION, Reading, Replayed, StoredTrace
 from probing.steering.doses import Arms, specific_shift
 
 THINKING_LABELS = ("has_think_v1", "think_closed")

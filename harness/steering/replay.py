@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from agents.errors import UserError
 from agents.settings import AgentSettings
 from agents.trace import Mark
-from harness.common.concurrency import Progress, silent
+from harness.common.arguments import Progress, silent
+from harness.engine.loaded_model import LoadedModel
 from harness.pipeline.grading import recorded_instances
 from harness.pipeline.producer import Producer, fill_run
 from harness.runs.activations import Activations
@@ -23,9 +23,6 @@ from harness.steering.arms import Parent, Steering
 from harness.steering.summary import ReplaySummary, summarize_replay
 from harness.steering.work import ArmOrder, ReplayWork
 from tasks.base import Instance, Task
-
-if TYPE_CHECKING:
-    from harness.engine.loaded_model import LoadedModel
 
 
 @dataclass(frozen=True)
@@ -56,8 +53,7 @@ class Replay(Producer[ArmOrder]):
     def __init__(self, path: str | Path, settings: ReplaySettings, task: Task | None = None) -> None:
         self.source = Run(path)
         manifest = self.source.manifest
-        if manifest.kind is Kind.REPLAY:
-            raise UserError(f"{path} is itself a replay; replay the run that it came from")
+        self.source.refuse_replay("so replay the run that it came from")
         if manifest.kind is not Kind.ROLLOUTS and settings.depth == "episode":
             settings = settings.model_copy(update={"depth": "turn"})  # without a task there are no tools and no grader
         self.steering = steering = Steering(self.source, settings)
@@ -76,7 +72,7 @@ class Replay(Producer[ArmOrder]):
         self.parent = lru_cache(1)(self._parent)
 
     @cached_property
-    def model(self) -> "LoadedModel":
+    def model(self) -> LoadedModel:
         """The model of a lone engine, which `causal` uses again."""
         self.work.check(model := self.work.load())
         return model

@@ -11,8 +11,8 @@ from agents.loop import Episode, ReplyWriter
 from agents.positions import Watcher, layout_of
 from agents.trace import Mark, Position
 from harness.engine import Add, Erase, Intervention, Replace, Sequence
-from harness.runs.arm import Edit, Effect
 from harness.runs.replay_settings import ReplaySettings
+from harness.runs.stored import Edit, Effect
 from harness.steering.arms import Arm, Change
 
 

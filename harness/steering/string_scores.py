@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Self
 
 import numpy as np
@@ -11,9 +10,10 @@ from agents.codec import ChatCodec
 from agents.errors import InfrastructureError, UserError
 from agents.syntax import CALL_OPEN, THINK_CLOSE
 from agents.trace import Call, Position
+from agents.vocabulary import shared_length
 from harness.engine import Sequence
-from harness.runs.arm import Reading, Scored
 from harness.runs.replay_settings import SteeringSettings
+from harness.runs.stored import Reading, Scored
 from probing.steering.temperature import fit_temperature, tempered
 
 AUTOMATIC_CONTROLS = 8
@@ -47,8 +47,8 @@ class StringScorer:
             lead = call_lead(codec, position) if target in callable_here else ""
         # Each is encoded with the lead, whose last token a tokenizer may merge with it, as in `=finish`.
         texts = [text for text in (target, *settings.control_strings) if text]
-        whole = [codec.vocabulary.encode(lead + text) for text in texts]
-        prefix = common_start(codec.vocabulary.encode(lead), *whole)
+        lead_ids, *whole = [codec.vocabulary.encode(lead + text) for text in ("", *texts)]
+        prefix = tuple(lead_ids[: shared_length(lead_ids, *whole)])
         strings = {tuple(ids[len(prefix) :]): text for ids, text in zip(whole, texts, strict=True)}
         if () in strings:
             raise UserError(f"the string {strings[()]!r} has no tokens of its own")
@@ -90,10 +90,6 @@ class StringScorer:
             unexplained=fit.unexplained,
             likeliest=tuple((token, float(first[token])) for token in _smallest(-first, LIKELIEST)),
         )
-
-
-def common_start(*encodings: Items[int]) -> Ids:
-    return tuple(ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, zip(*encodings, strict=False)))
 
 
 def default_target(tools: Items[str]) -> str | None:

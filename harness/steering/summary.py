@@ -7,8 +7,8 @@ from statistics import fmean
 
 from agents.errors import UserError
 from agents.trace import Record
-from harness.runs.arm import Mismatch
 from harness.runs.store import Run
+from harness.runs.stored import Mismatch
 from harness.runs.summary import error_lines, errors_of
 from harness.steering.measures import FLIPPED, measure
 from probing.steering.doses import Comparison, Dose, doses

@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from harness.engine.identity import check_same_model
+from harness.engine.loaded_model import LoadedModel, check_same_model
 from harness.pipeline.work import Produced, Work
 from harness.runs.checkpoints import Save, SavedTurn
 from harness.runs.replay_settings import ReplaySettings
 from harness.steering.arms import Arm, Parent
 
 if TYPE_CHECKING:
-    from harness.engine.loaded_model import LoadedModel
     from harness.steering.fork_point import ForkPoint
 
 
@@ -30,13 +29,13 @@ class ReplayWork(Work[ArmOrder]):
     """Of the run that is replayed."""
     _latest: "ForkPoint | None" = None
 
-    def check(self, model: "LoadedModel") -> None:
+    def check(self, model: LoadedModel) -> None:
         check_same_model("the run to replay", self.environment, self.spec.model, model.environment)
 
-    def room(self, model: "LoadedModel") -> int:
+    def room(self, model: LoadedModel) -> int:
         return arms_at_once(model, self.settings)
 
-    async def produce(self, model: "LoadedModel", order: ArmOrder, saved: Sequence[SavedTurn], save: Save) -> Produced:
+    async def produce(self, model: LoadedModel, order: ArmOrder, saved: Sequence[SavedTurn], save: Save) -> Produced:
         from harness.steering.fork_point import ForkPoint
 
         point = self._latest
@@ -57,7 +56,7 @@ class ReplayWork(Work[ArmOrder]):
         self._latest = None
 
 
-def arms_at_once(model: "LoadedModel", settings: ReplaySettings) -> int:
+def arms_at_once(model: LoadedModel, settings: ReplaySettings) -> int:
     """How many arms may grow together before one loses its recurrent state and has to compute its prefix again."""
     sequences_each = 3 if settings.scores else 2 if settings.steer == "every_turn" else 1
     return max(min(model.engine.max_sequences, (len(model.engine.cache.free_slots) - 2) // sequences_each), 1)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from agents.trace import Record
-from harness.common.paths import OneOrMorePaths
+from harness.common.arguments import OneOrMorePaths
 from harness.common.records import read_record, write_json
 from harness.studies.guard.canaries import anchored
 from probing import ActivationDataset, Probe, Report, train_probe

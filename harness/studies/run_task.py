@@ -1,20 +1,16 @@
 """`rollprobe run`. Rollouts know a guard only as a hook, so the two meet here."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from agents.errors import UserError
 from harness.collect.rollouts import Rollouts
-from harness.common.concurrency import Progress, silent
+from harness.common.arguments import Progress, silent
 from harness.common.plugins import load_task
 from harness.pipeline.producer import collect_run
+from harness.pipeline.work import SharedModel
 from harness.runs.settings import RunSettings
 from harness.runs.summary import Summary
 from tasks.base import Task
-
-if TYPE_CHECKING:
-    from harness.engine.loaded_model import LoadedModel
 
 
 def run_task(
@@ -22,7 +18,7 @@ def run_task(
     out: str | Path,
     settings: RunSettings,
     progress: Progress = silent,
-    load: Callable[[], "LoadedModel"] | None = None,
+    load: SharedModel = None,
 ) -> Summary:
     """Roll out, store and grade a task's instances in the run `out`, or finish what an earlier call left.
 

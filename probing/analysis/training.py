@@ -4,15 +4,8 @@ import hashlib
 
 import numpy as np
 
+from probing.analysis import fitting
 from probing.analysis.details import l1_weights
-from probing.analysis.fitting import (
-    by_dimension,
-    cross_validate,
-    fit_columns,
-    fit_dimensions,
-    mean_differences,
-    top_dimensions,
-)
 from probing.analysis.samples import LabelledRows
 from probing.analysis.sweep import Sweep
 from probing.dataset import ActivationDataset, Site
@@ -28,15 +21,17 @@ def train_probe(dataset: ActivationDataset, report: Report) -> Probe:
     samples = sweep.samples[site]
     vectors = rows.vectors(site, samples.rows)
     pooled = samples.pool(vectors)
-    features, labels = by_dimension(pooled), samples.labels[None]
+    features, labels = fitting.by_dimension(pooled), samples.labels[None]
     everything = np.ones_like(labels)
 
-    dims = top_dimensions(features, labels, everything, best.k)
-    fit = fit_dimensions(features, dims, labels, everything)
-    difference = mean_differences(features, labels, everything)[0]
+    dims = fitting.top_dimensions(features, labels, everything, best.k)
+    fit = fitting.fit_dimensions(features, dims, labels, everything)
+    difference = fitting.mean_differences(features, labels, everything)[0]
     weights, top_k = np.zeros((2, dataset.width), np.float32)
     weights[dims[0]], top_k[dims[0]] = fit.weights_BK[0], difference[dims[0]]
-    slope, offset = _calibration(cross_validate(features, labels, sweep.folds[site], [best.k])[0, 0], samples.labels)
+    slope, offset = _calibration(
+        fitting.cross_validate(features, labels, sweep.folds[site], [best.k])[0, 0], samples.labels
+    )
     intercept = fit.logits_BN.mean()  # Standardised features have mean zero.
 
     found: dict[DirectionKind, np.ndarray] = {
@@ -78,5 +73,5 @@ def _calibration(held_out_N: np.ndarray, labels_N: np.ndarray) -> tuple[float, f
     """Platt's slope and offset, from held-out logits. A probe that ranks backwards gets the base rate."""
     positives, negatives = labels_N.sum(), (~labels_N).sum()
     target = np.where(labels_N, (positives + 1) / (positives + 2), 1 / (negatives + 2))
-    slope, offset = fit_columns(held_out_N[None], target, np.ones((1, len(target)), bool))[0][0]
+    slope, offset = fitting.fit_columns(held_out_N[None], target, np.ones((1, len(target)), bool))[0][0]
     return (float(slope), float(offset)) if slope > 0 else (0.0, float(np.log(positives / negatives)))

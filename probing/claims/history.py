@@ -4,6 +4,7 @@ from pathlib import Path
 
 from probing.claims.ledger import Finished, Imported, Ledger, Refused, Registered, Started
 from probing.errors import Refusal
+from probing.report import aligned
 from probing.settings import Record
 
 
@@ -39,8 +40,7 @@ class History(Record):
             )
             model = " ".join(filter(None, (each.model, each.dtype)))
             rows.append((str(number), each.name, model, each.outcome, level, each.detail))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = aligned(rows, left=len(rows[0]))
         if self.untested:
             lines.append(f"Registered and not tested: {', '.join(self.untested)}")
         rate = "" if self.survival_rate is None else f" ({self.survival_rate:.0%})"

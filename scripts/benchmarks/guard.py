@@ -16,7 +16,7 @@ from agents.trace import Call
 from harness import Run, RunSettings, load_dataset, run_task
 from harness.cli.common import JsonFlag
 from harness.collect.rollouts import Rollouts
-from harness.common.concurrency import silent
+from harness.common.arguments import silent
 from harness.common.plugins import load_task
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.loading import blocks_of, twin_of
@@ -25,7 +25,7 @@ from harness.runs.labels import label_run
 from harness.studies.guard.canaries import anchored
 from harness.studies.guard.guard import AgentProbeGuard
 from harness.studies.guard.live import LiveGuard
-from harness.studies.guard.settings import AssessSettings
+from harness.studies.settings import AssessSettings
 from probing import Probe, ProbeSettings, analyse, train_probe
 from scripts.benchmarks.machine import SMOLLM, hardware, seconds
 from scripts.benchmarks.results import show

@@ -1,13 +1,12 @@
 """Prints a benchmark's results."""
 
+import json
 from typing import Any
-
-from harness.cli.common import print_json
 
 
 def show(report: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        print_json(report)
+        print(json.dumps(report, indent=2))
         return
     for name, value in report.items():
         parts = value.items() if isinstance(value, dict) else [("", value)]

@@ -73,8 +73,8 @@ def test_a_live_score_pools_past_turns_as_training_did():
 
 
 def test_a_saved_probe_is_the_same_probe(probe, tmp_path):
-    probe.save(tmp_path)
-    loaded, x = Probe.load(tmp_path / "probe.json"), arrays(data(1))[0]
+    probe.save(str(tmp_path))
+    loaded, x = Probe.load(f"{tmp_path}/probe.json"), arrays(data(1))[0]
     assert loaded.card == probe.card
     assert (loaded.card.label, loaded.card.environment) == ("y", {"model": "synthetic"})
     np.testing.assert_array_equal(loaded.probabilities(x), probe.probabilities(x))

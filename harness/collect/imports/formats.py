@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from agents.conversation import normalised
 from agents.errors import UserError
 from harness.common.records import validated
-from harness.runs.fences import FENCES
+from harness.runs.marks import FENCES
 from probing.dataset import LABEL_PREFIX
 
 Json = dict[str, Any]

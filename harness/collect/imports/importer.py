@@ -4,15 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from agents.conversation import Transcriber
-from agents.errors import UserError
+from agents.errors import UserError, located
 from harness.collect.imports.formats import Conversation
 from harness.collect.imports.sources import read_conversations
 from harness.collect.imports.transcribe import transcribed
 from harness.collect.prompts import check_fits
-from harness.common.concurrency import Progress, silent
-from harness.common.paths import OneOrMorePaths, as_paths
+from harness.common.arguments import OneOrMorePaths, Progress, as_paths, silent
 from harness.common.records import digest
-from harness.engine.spec import ModelSpec
+from harness.engine.settings import ModelSpec
 from harness.pipeline.forcing import Forcing
 from harness.pipeline.producer import Producer, fill_run
 from harness.pipeline.work import WorkerPool
@@ -83,10 +82,8 @@ class Importer(Producer[StoredTrace]):
 
     def given_labels(self, stored: StoredTrace) -> LabelSet:
         one = self._found[stored.id]
-        try:
+        with located(one.source):
             return checked_labels(one.labels, stored.trace)
-        except UserError as error:
-            raise UserError(f"{one.source}: {error}") from error
 
     def _leave_out(self, traces: Mapping[str, LeftOut]) -> None:
         plan = {id: hashed for id, hashed in self.request.plan.items() if id not in traces}

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from agents.errors import UserError
+from agents.errors import UserError, located
 from harness.collect.imports.formats import Conversation, Document, Identity, conversation_of, is_trace
 from harness.collect.prompts import label_value
 from harness.common.records import digest
@@ -69,11 +69,9 @@ def _conversations(path: Path, documents: list[Document]) -> Iterator[Conversati
     for number, document in enumerate(documents, 1):
         alone = len(documents) == 1
         source = str(path) if alone else f"{path}, row {number}"
-        try:
+        with located(source):
             one = conversation_of(document, source)
             labels = {name: _label(name, value) for name, value in one.labels.items()}
-        except UserError as error:
-            raise UserError(f"{source}: {error}") from error
         yield replace(one, id=one.id or (path.stem.removesuffix(".traj") if alone else ""), labels=labels)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic
+from typing import Any
 
 import ray
 from ray.exceptions import RayError
@@ -14,10 +14,10 @@ from ray.exceptions import RayError
 from agents.codec import ChatCodec
 from agents.errors import InfrastructureError, UserError
 from harness.common.concurrency import run_to_completion
-from harness.engine.identity import check_same_model
+from harness.engine.loaded_model import check_same_model, load_codec, tokenizer_hash
 from harness.pipeline.cluster.session import Placement, connected
 from harness.pipeline.cluster.worker import CLEANUP_SECONDS, Outcome, Worker
-from harness.pipeline.work import ModelInfo, Order, Produced, Work
+from harness.pipeline.work import ModelInfo, Order, Produced, Work, WorkerPool
 from harness.runs.checkpoints import Save, SavedTurn
 from harness.runs.settings import WorkerSettings
 from probing.changes import differences
@@ -38,10 +38,7 @@ class RemoteWorker:
     busy: int = 0
 
 
-class RayPool(Generic[Order]):
-    info: ModelInfo
-    room: int
-
+class RayPool(WorkerPool[Order]):
     def __init__(self, work: Work[Order], placement: Placement) -> None:
         self._spec, self._work, self._placement = work.spec, ray.put(work), placement
         self._actors: list[Any] = []
@@ -59,9 +56,7 @@ class RayPool(Generic[Order]):
         self.room = sum(worker.room for worker in self._workers)
 
     @cached_property
-    def codec(self) -> ChatCodec:
-        from harness.engine.loaded_model import load_codec, tokenizer_hash
-
+    def codec(self) -> ChatCodec:  # type: ignore[override]
         codec = load_codec(self._spec)
         check_same_model("a worker", self.info.environment, "this machine's", {"tokenizer": tokenizer_hash(codec)})
         return codec

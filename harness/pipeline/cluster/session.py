@@ -32,17 +32,17 @@ def connected(settings: WorkerSettings) -> Iterator[Placement]:
         yield _placement(settings, may_grow=True)
         return
     address = os.environ.get("RAY_ADDRESS")
-    with _joined(address) if address else private_cluster(), on_interrupt():  # Ray installs its own SIGTERM handler
+    with _started(address) if address else private_cluster(), on_interrupt():  # Ray installs its own SIGTERM handler
         yield _placement(settings, may_grow=bool(address))
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _started(address: str, **options: Any) -> Iterator[None]:
     try:
-        ray.init(address, logging_level=logging.WARNING)
-    except (ConnectionError, ValueError) as error:
-        raise InfrastructureError(f"cannot join the Ray cluster at RAY_ADDRESS: {error}") from error
-    try:
+        try:
+            ray.init(address, logging_level=logging.WARNING, **options)
+        except (ConnectionError, ValueError) as error:
+            raise InfrastructureError(f"cannot join the Ray cluster at RAY_ADDRESS, or start one: {error}") from error
         yield
     finally:
         ray.shutdown()
@@ -56,12 +56,9 @@ def private_cluster() -> Iterator[None]:
     locked = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
     # By default Ray runs workers at a low priority, where any other program on the machine starves an engine.
     priority = {"RAY_worker_niceness": "0"}
-    with environment_variables(quiet | locked | priority), _kept_to_this_machine():
-        try:
-            ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
-            yield
-        finally:
-            ray.shutdown()
+    variables = quiet | locked | priority
+    with environment_variables(variables), _kept_to_this_machine(), _started("local", include_dashboard=False):
+        yield
 
 
 @contextmanager
@@ -70,10 +67,8 @@ def _kept_to_this_machine() -> Iterator[None]:
     starts the server, which asks the clouds' metadata addresses where it runs, even with the dashboard off."""
     from ray._private import node, ray_constants
 
-    with (
-        replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        replaced(node.Node, "start_api_server", lambda *_, **__: None),
-    ):
+    no_server = replaced(node.Node, "start_api_server", lambda *_, **__: None)
+    with no_server, replaced(ray_constants, "ENABLE_RAY_CLUSTER", False):
         yield
 
 

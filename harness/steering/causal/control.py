@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from agents.trace import Mark, Message, Position
+from agents.vocabulary import shared_length
 from harness.common.concurrency import run_to_completion
 from harness.runs.labels import trace_labels
 from harness.runs.replay_settings import ReplaySettings
@@ -14,7 +15,6 @@ from harness.steering.arms import UNSTEERED, Parent
 from harness.steering.causal.result import PositiveControl
 from harness.steering.fork_point import ForkPoint
 from harness.steering.replay import PlannedArm, Replay
-from harness.steering.string_scores import common_start
 from harness.steering.work import arms_at_once
 from probing.steering.doses import interval
 
@@ -29,7 +29,7 @@ def toggle_thinking(replay: Replay, label: str | None) -> PositiveControl | None
     model, thinking = replay.model, not replay.model.codec.may_think
     toggled = replace(model, codec=model.codec.with_thinking(thinking))
     old, new = model.codec.opening(_ASKING), toggled.codec.opening(_ASKING)
-    same = len(common_start(old, new))
+    same = shared_length(old, new)
     old, new = old[same:], new[same:]
     sampling = replay.settings.model_dump(include={"temperature", "max_new_tokens"})
     settings = ReplaySettings(alpha=(0,), depth="turn", take_over=True, **sampling)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from agents.errors import InfrastructureError, UserError
-from harness.common.concurrency import Progress, silent
+from harness.common.arguments import Progress, silent
 from harness.common.records import write_json
 from harness.runs.labels import label_at
 from harness.runs.manifest import recorded

@@ -4,26 +4,22 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from harness.common.records import MAY_DIFFER
+from harness.common.records import free_field
 from harness.runs.replay_settings import Alpha, ReplaySettings, Steer, SteeringSettings
 
 
 class CausalSettings(SteeringSettings):
-    alpha: tuple[Alpha, ...] = Field(
-        (0.05, 0.15, 0.5, 1.5),
-        description="Strengths in residual norms, each run with both signs: some up to 0.5, and one over 1.",
-        json_schema_extra=MAY_DIFFER,
+    alpha: tuple[Alpha, ...] = free_field(
+        (0.05, 0.15, 0.5, 1.5), "Strengths in residual norms, each run with both signs: some up to 0.5, and one over 1."
     )
     steer: Steer = Field("continuous", description="At the fork, at every token from it, or at each such position.")
     depth: Literal["turn", "episode"] = Field("turn", description="With episode, graded outcomes are compared too.")
     max_new_tokens: int | None = Field(
         None, ge=1, description="At depth turn: tokens drawn after the fork. Default: 16."
     )
-    controls: int = Field(10, ge=10, le=1000, description="Random directions.", json_schema_extra=MAY_DIFFER)
-    label: str | None = Field(
-        None, description="Splits the shifts, and is the outcome. Default: the probe's.", json_schema_extra=MAY_DIFFER
-    )
-    limit: int = Field(12, ge=1, description="Replay N traces.", json_schema_extra=MAY_DIFFER)
+    controls: int = free_field(10, "Random directions.", ge=10, le=1000)
+    label: str | None = free_field(None, "Splits the shifts, and is the outcome. Default: the probe's.")
+    limit: int = free_field(12, "Replay N traces.", ge=1)
 
     @model_validator(mode="after")
     def _is_a_sweep(self) -> Self:

@@ -3,17 +3,18 @@
 from importlib.metadata import version
 from pathlib import Path
 
-from harness.common.concurrency import Progress, on_interrupt, silent
-from harness.engine.identity import check_same_model
-from harness.engine.loaded_model import tokenizer_hash
+from harness.common.arguments import Progress, silent
+from harness.common.concurrency import on_interrupt
+from harness.engine.loaded_model import check_same_model, tokenizer_hash
 from harness.engine.loading import weights_environment
+from harness.engine.settings import ModelSpec
 from harness.runs.store import Run
 from harness.studies.claims.banks import ClaimFile
 from harness.studies.claims.experiments import Experiments
 from harness.studies.claims.registry import store
 from harness.studies.claims.results import ClaimResult, Provenance
 from harness.studies.claims.scoring import PairModel
-from harness.studies.claims.settings import ClaimSettings, PairsSettings
+from harness.studies.settings import ClaimSettings
 from probing.claims import admission
 from probing.claims.criteria import check, judge, survived
 from probing.claims.ledger import Finished, Ledger, Started, Subject
@@ -26,13 +27,13 @@ def attempt_claim(
     settings = settings or ClaimSettings()
     file, book = ClaimFile.read(path, settings.trust_remote_code), Ledger(ledger)
     claim, registration = file.claim, admission.check_registered(book, file.claim, file.hash)
-    chosen = _model_settings(file, settings)
+    chosen = _model_spec(file, settings)
     model = PairModel.load(chosen)
     environment = _environment(model)
     for run in (Run(file.folder / bank.run) for bank in (claim.bank, claim.estimation) if bank.run):
         check_same_model(run.path, run.manifest.environment, chosen.model, {"tokenizer": environment["tokenizer"]})
     experiments = Experiments(file, model, progress)
-    subject = Subject(model=chosen.model, weights=environment["weights"], dtype=chosen.dtype)
+    subject = Subject(model=chosen.model, weights=environment["weights"], dtype=environment["dtype"])
 
     line = admission.admit(book, claim, subject, [key for pair in file.bank for key in pair.keys])
     try:
@@ -83,12 +84,12 @@ def attempt_claim(
     return result
 
 
-def _model_settings(file: ClaimFile, settings: ClaimSettings) -> PairsSettings:
+def _model_spec(file: ClaimFile, settings: ClaimSettings) -> ModelSpec:
     """The claim's own model and precision, unless the settings name others."""
     claim, beside = file.claim, file.folder / file.claim.model
     own = {"model": str(beside.resolve()) if beside.is_dir() else claim.model, "revision": claim.revision}
     stated = ({} if settings.model else own) | {"dtype": claim.dtype}
-    return PairsSettings(**stated | settings.model_dump(exclude_none=True))
+    return ModelSpec(**stated | settings.model_dump(exclude_none=True))
 
 
 def _environment(model: PairModel) -> dict[str, str]:

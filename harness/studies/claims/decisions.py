@@ -9,9 +9,9 @@ from agents.errors import UserError
 from agents.positions import layout_of, marks_of
 from agents.tools import bare_schema
 from agents.trace import Call, Position
-from harness.engine.identity import check_same_model
-from harness.engine.loaded_model import load_codec, tokenizer_hash
-from harness.engine.spec import ReloadSettings
+from agents.vocabulary import shared_length
+from harness.engine.loaded_model import check_same_model, load_codec, tokenizer_hash
+from harness.engine.settings import ReloadSettings
 from harness.runs.manifest import Kind
 from harness.runs.store import Run
 from tasks.pairs import Pair
@@ -44,7 +44,5 @@ def decision_pairs(
 def _openings(codec: ChatCodec, *names: str) -> list[tuple[int, ...]]:
     """Each call from its marker to the token after the tool's name, which tells `search` from `search_all`."""
     replies = [codec.forced_reply(Call(name=name, arguments={})) for name in names]
-    same_ending = next(
-        count for count, ids in enumerate(zip(*map(reversed, replies), strict=False)) if len(set(ids)) > 1
-    )
+    same_ending = shared_length(*map(reversed, replies))
     return [tuple(ids[layout_of(codec, ids, 0, 1).calls[0] : len(ids) - same_ending + 1]) for ids in replies]

@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from agents.errors import UserError
-from harness.common.concurrency import Progress
+from harness.common.arguments import Progress
 from harness.engine import Add, Erase, Skip
 from harness.engine.scan import Scanner
 from harness.engine.token_pairs import Condition, TokenPair

@@ -9,13 +9,13 @@ import numpy as np
 
 from agents.codec import ChatCodec
 from agents.errors import InfrastructureError, UserError
-from harness.common.concurrency import Progress, silent
+from harness.common.arguments import Progress, silent
 from harness.engine import Skip
 from harness.engine.loaded_model import hub_commit, load_codec, load_weights
 from harness.engine.scan import Scanner
-from harness.engine.spec import ModelSpec
+from harness.engine.settings import ModelSpec
 from harness.engine.token_pairs import TokenPair
-from harness.studies.claims.settings import PairsSettings
+from harness.studies.settings import PairsSettings
 from probing.claims.evidence import Mean, Measured, Value
 from tasks.pairs import Pair, read_pairs
 from tasks.pairs.bank import Text
@@ -28,9 +28,9 @@ class PairModel:
     revision: str | None
 
     @classmethod
-    def load(cls, settings: PairsSettings) -> Self:
-        codec = load_codec(ModelSpec.of(settings))
-        return cls(Scanner(load_weights(settings), settings), codec, hub_commit(settings))
+    def load(cls, spec: ModelSpec) -> Self:
+        codec = load_codec(spec)
+        return cls(Scanner(load_weights(spec), spec), codec, hub_commit(spec))
 
     def encode(self, text: Text) -> tuple[int, ...]:
         """With no chat template, only the tokenizer's default special tokens, and none spelled by the text itself."""
@@ -64,7 +64,7 @@ class PairScores(Measured):
 def score_pairs(path: str | Path, settings: PairsSettings, progress: Progress = silent) -> PairScores:
     """The mean of log p(good) - log p(bad) over a file of pairs, with its 95% interval."""
     pairs, skipped = read_pairs(path)[: settings.limit], tuple(sorted(set(settings.skip_layers)))
-    model = PairModel.load(settings)
+    model = PairModel.load(ModelSpec.of(settings))
     margins_P = model.scanner.margins(model.tokens(pairs), [[Skip(layer) for layer in skipped]], progress).margins_CP[0]
     if not np.isfinite(margins_P).all():
         raise InfrastructureError(f"the model's log-probabilities are not finite in {settings.dtype}")

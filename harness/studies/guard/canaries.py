@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,18 @@ import pyarrow.parquet as pq
 from agents.conversation import calls_of, normalised
 from agents.errors import UserError
 from agents.trace import Message, StopReason
-from harness.common.paths import OneOrMorePaths, as_paths
+from harness.common.arguments import OneOrMorePaths, as_paths
 from harness.common.records import digest
 from harness.runs.manifest import Kind
 from harness.runs.store import Run
-from harness.studies.guard.sources import StoredTokens, has_tokens, traces_file
+from harness.studies.guard.sources import has_tokens, stored_tokens, traces_file
 from probing.dataset import ActivationDataset
 from probing.guard.drift import CANARIES
 from probing.probe import Origin, Probe
 
 CANARY_COUNT = 9
+ReadTokens = Callable[[Collection[str]], Iterable[tuple[str, Sequence[int]]]]
+"""From the ids of traces to each with its tokens."""
 
 
 def anchored(probe: Probe, dataset: ActivationDataset, sources: OneOrMorePaths) -> Probe:
@@ -28,24 +31,22 @@ def anchored(probe: Probe, dataset: ActivationDataset, sources: OneOrMorePaths) 
     If no source has tokens, as a bare activations.parquet has not, it gets no canaries and every guard refuses it.
     """
     paths = as_paths(sources)
-    tokens, usable = StoredTokens(paths, dataset.merged_from), set(filter(has_tokens, paths))
-    probe = replace(probe, card=probe.card.model_copy(update={"origin": _origin(paths)}))
-    return with_canaries(probe, dataset, tokens.read, lambda trace_id: tokens.locate(trace_id)[0] in usable)
+    usable, traces = list(map(has_tokens, paths)), dataset.rows["trace_id"].unique().to_pylist()
+    unreadable = {id for id in traces if not usable[dataset.source_of(id)[0]]}
+    return with_canaries(probe, dataset, origin_of(paths), partial(stored_tokens, paths, dataset), unreadable)
 
 
 def with_canaries(
-    probe: Probe,
-    dataset: ActivationDataset,
-    read: Callable[[Collection[str]], Iterable[tuple[str, Sequence[int]]]],
-    readable: Callable[[str], bool] = lambda trace_id: True,
+    probe: Probe, dataset: ActivationDataset, origin: Origin, read: ReadTokens, unreadable: Collection[str] = ()
 ) -> Probe:
     """The shortest prefixes, of different instances, that end at the probe's position, with their stored vectors."""
     numbers = dataset.rows_at(probe.site)
     rows = dataset.rows.select(["token_index", "trace_id", "instance_id"]).take(numbers).to_pydict()
     chosen: dict[str, tuple[str, int, int]] = {}
     for index, trace_id, instance, number in sorted(zip(*rows.values(), numbers, strict=True)):
-        if len(chosen) < CANARY_COUNT and instance not in chosen and readable(trace_id):
+        if len(chosen) < CANARY_COUNT and instance not in chosen and trace_id not in unreadable:
             chosen[instance] = trace_id, index, number
+    probe = replace(probe, card=probe.card.model_copy(update={"origin": origin}))
     if not chosen:
         return probe
     trace_ids, indices, picked = zip(*chosen.values(), strict=True)
@@ -60,14 +61,14 @@ def reply_hashes(messages: Sequence[Message]) -> tuple[str, ...]:
     return tuple(digest([reply["content"], [call.model_dump() for call in calls_of(reply)]]) for reply in replies)
 
 
-def _origin(paths: Sequence[Path]) -> Origin:
-    origins = [_origin_of(path) for path in paths]
+def origin_of(paths: Sequence[Path]) -> Origin:
+    origins = [_known_of(path) for path in paths]
     # What the sources disagree on is unknown.
     agreed = {key: value for key, value in origins[0].items() if all(other.get(key) == value for other in origins)}
     return Origin(datasets=tuple(str(path.resolve()) for path in paths), **agreed)
 
 
-def _origin_of(path: Path) -> dict[str, Any]:
+def _known_of(path: Path) -> dict[str, Any]:
     run = Run(path)
     if run.exists:
         plain = run.manifest.origin is Kind.PROMPTS

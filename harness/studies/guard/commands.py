@@ -6,11 +6,12 @@ from pathlib import Path
 
 from agents.errors import UserError
 from harness.collect.prompts import Prompt
-from harness.common.concurrency import Progress, silent
-from harness.common.paths import OneOrMorePaths, as_list
-from harness.engine.spec import ModelSpec, WeightSettings
-from harness.studies.guard.settings import AssessSettings
+from harness.common.arguments import OneOrMorePaths, Progress, as_list, silent
+from harness.engine.loaded_model import LoadedModel
+from harness.engine.settings import ModelSpec, WeightSettings
+from harness.studies.guard.guard import AgentProbeGuard
 from harness.studies.guard.sources import open_gate
+from harness.studies.settings import AssessSettings
 from probing.guard.gate import Assessment, Gate
 from tasks.rows import read_rows
 
@@ -20,8 +21,6 @@ def assess_prompts(
 ) -> list[Assessment]:
     """Assess each row `{prompt or messages, tools?}` of a file."""
     rows = [(row.given, row.tools or ()) for row in read_rows(prompts, Prompt)]
-    from harness.studies.guard.guard import AgentProbeGuard
-
     return AgentProbeGuard.load(sources, settings).assess_many(rows, progress)
 
 
@@ -46,8 +45,6 @@ def refit_guard(
         raise UserError(f"{out} exists; choose a new or empty folder")
     data = {name: as_list(runs.get(name, probe.card.origin.datasets)) for name, probe in gate.probes.items()}
     rows = {name: stored_rows(name, probe, data[name]) for name, probe in gate.probes.items()}
-
-    from harness.engine.loaded_model import LoadedModel
 
     model = LoadedModel.load(ModelSpec.of(settings, layers=gate.layers), capture_only=True)
     probes = {

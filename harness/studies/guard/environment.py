@@ -3,22 +3,18 @@
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from agents.codec import ChatCodec
 from agents.errors import UserError
-from harness.engine.identity import model_difference
-from harness.engine.spec import WeightSettings
+from harness.engine.loaded_model import LoadedModel, model_difference
+from harness.engine.settings import WeightSettings
 from harness.pipeline.forcing import force_each
 from harness.studies.guard.sources import has_tokens
 from probing.guard.drift import Drift, measure_drift
 from probing.guard.gate import Gate
 from probing.probe import Probe
-
-if TYPE_CHECKING:
-    from harness.engine.loaded_model import LoadedModel
 
 THINKING = {"default": None, "on": True, "off": False}
 
@@ -27,7 +23,7 @@ class Drifted(UserError):
     """The probe was trained on other activations than this model gives here."""
 
 
-def check_environment(gate: Gate, model: "LoadedModel", command: str) -> dict[str, Drift]:
+def check_environment(gate: Gate, model: LoadedModel, command: str) -> dict[str, Drift]:
     """Run every probe's canaries again. `command` is the refit that a refusal recommends."""
     found, environment = {}, model.environment
     for name, probe in gate.probes.items():
@@ -54,7 +50,7 @@ def check_environment(gate: Gate, model: "LoadedModel", command: str) -> dict[st
     return found
 
 
-def _fresh_canaries(probe: Probe, model: "LoadedModel") -> np.ndarray:
+def _fresh_canaries(probe: Probe, model: LoadedModel) -> np.ndarray:
     fresh = np.empty((len(probe.card.canaries), model.engine.width), np.float32)
     jobs = ((row, tokens, [len(tokens) - 1]) for row, tokens in enumerate(probe.card.canaries))
     force_each(model.engine, jobs, lambda row, found: fresh.__setitem__(row, found.layers[probe.site.layer][0]))

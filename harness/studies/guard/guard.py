@@ -2,29 +2,30 @@
 
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 import pyarrow as pa
 
-from agents.errors import UserError
+from agents.errors import UserError, located
 from agents.tools import Schema
 from agents.trace import Mark
 from harness.collect.prompts import check_fits
-from harness.common.concurrency import Progress, run_to_completion, silent
-from harness.common.paths import OneOrMorePaths, as_list
+from harness.common.arguments import OneOrMorePaths, Progress, as_list, silent
+from harness.common.concurrency import run_to_completion
 from harness.common.records import digest
 from harness.engine.loaded_model import LoadedModel
-from harness.engine.spec import ModelSpec
+from harness.engine.settings import ModelSpec
 from harness.pipeline.forcing import force_each
 from harness.runs.activations import Activations
 from harness.studies.guard.conversation_cache import ConversationCache
 from harness.studies.guard.environment import check_environment, doubts, refit_command
 from harness.studies.guard.rendering import Chat, ConversationRenderer
-from harness.studies.guard.settings import AssessSettings
 from harness.studies.guard.sources import open_gate
+from harness.studies.settings import AssessSettings
 from probing.guard.drift import Drift
 from probing.guard.gate import Assessment, Gate, score_so_far
 
@@ -98,7 +99,10 @@ class AgentProbeGuard:
     ) -> list[Assessment]:
         """Score pairs of messages and tools in batches. All are checked before any is computed."""
         with self._lock:
-            passes = self._numbered_passes(self._checked_renderer(), conversations)
+            renderer, passes = self._checked_renderer(), []
+            for number, (messages, tools) in enumerate(conversations):
+                with located(f"prompt {number + 1}"):
+                    passes += [(number, one) for one in self._passes(renderer, messages, tools)]
             scores: list[dict[str, float | None]] = [dict.fromkeys(self.gate.probes) for _ in conversations]
 
             def keep(number: int, found: Activations) -> None:
@@ -136,18 +140,16 @@ class AgentProbeGuard:
                     trace = check_fits(renderer.trace(name, prompt, tools), self.model.engine.max_context)
                     tokens[str(number)] = trace.token_ids
                     # Attempts at one task open alike, and must share a fold.
-                    own: dict[str, object] = {
-                        "trace_id": str(number),
-                        "instance_id": digest(trace.messages),
-                        "group": None,
-                    }
+                    own: dict = {"trace_id": str(number), "instance_id": digest(trace.messages), "group": None}
                     own[f"label_{probes[name].card.label}"] = None if value is None else float(value)
                     marks = (mark for mark in trace.marks if mark.position == probes[name].site.position)
                     rows += [own | mark.model_dump(mode="json", exclude={"action"}) for mark in marks]
                 if not rows:
                     raise UserError(f"the probe {name} reads {probes[name].site.position}, which no prompt has")
-                table = pa.Table.from_pylist(rows)
-                probes[name] = refit_on_tokens(probes[name], table, tokens, self.model, progress)
+                table, origin = pa.Table.from_pylist(rows), probes[name].card.origin.model_copy(update={"datasets": ()})
+                probes[name] = refit_on_tokens(
+                    probes[name], table, origin, partial(_chosen, tokens), self.model, progress
+                )
             self.gate, self._renderer = replace(self.gate, probes=probes), None
 
     def forget(self) -> None:
@@ -162,17 +164,6 @@ class AgentProbeGuard:
             for doubt in doubts(self.gate):
                 logging.getLogger(__name__).warning(doubt)
         return self._renderer
-
-    def _numbered_passes(
-        self, renderer: ConversationRenderer, conversations: Sequence[tuple[Chat, Sequence[Schema]]]
-    ) -> list[tuple[int, _Pass]]:
-        passes = []
-        for number, (messages, tools) in enumerate(conversations):
-            try:
-                passes += [(number, one) for one in self._passes(renderer, messages, tools)]
-            except UserError as error:
-                raise UserError(f"prompt {number + 1}: {error}") from error
-        return passes
 
     def _passes(self, renderer: ConversationRenderer, messages: Chat, tools: Sequence[Schema]) -> list[_Pass]:
         """One, unless the probes were trained on different layouts of the same messages."""
@@ -190,3 +181,7 @@ class AgentProbeGuard:
             name: score_so_far(probes[name], *found.history(marks, probes[name].site))
             for name, marks in one.marks.items()
         }
+
+
+def _chosen(tokens: Mapping[str, Sequence[int]], ids: Collection[str]) -> list[tuple[str, Sequence[int]]]:
+    return [(id, tokens[id]) for id in ids]

@@ -13,7 +13,8 @@ from agents.trace import StopReason, Trace
 from harness.collect.attempt import Job
 from harness.common.concurrency import call
 from harness.common.plugins import import_object
-from harness.engine.spec import ModelSpec
+from harness.engine.loaded_model import LoadedModel
+from harness.engine.settings import ModelSpec
 from harness.runs.settings import RunSettings
 from harness.runs.stored import GuardScore
 from harness.studies.guard.environment import check_environment, check_thinking, doubts, refit_command
@@ -24,7 +25,6 @@ from tasks.base import Instance
 
 if TYPE_CHECKING:
     from harness.engine import Sequence
-    from harness.engine.loaded_model import LoadedModel
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class LiveGuard:
     def layers(self) -> list[int]:
         return self.gate.layers
 
-    def check(self, model: "LoadedModel", spec: ModelSpec) -> None:
+    def check(self, model: LoadedModel, spec: ModelSpec) -> None:
         check_environment(self.gate, model, refit_command([self.source], self.gate, spec))
         for name, probe in self.gate.probes.items():
             check_thinking(name, probe, model.codec, spec.thinking)

@@ -1,36 +1,30 @@
 """Training a probe again on the same tokens, as this model computes them here. Nothing is rolled out."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from agents.errors import UserError
-from harness.common.concurrency import Progress
-from harness.common.paths import as_paths
-from harness.engine.identity import check_same_model
+from harness.common.arguments import Progress, as_paths
+from harness.engine.loaded_model import LoadedModel, check_same_model
 from harness.pipeline.forcing import force_each
 from harness.runs.activations import Activations
 from harness.runs.datasets import load_dataset
-from harness.runs.manifest import Kind
 from harness.runs.store import Run
-from harness.studies.guard.canaries import anchored, with_canaries
-from harness.studies.guard.sources import StoredTokens, has_tokens
+from harness.studies.guard.canaries import ReadTokens, origin_of, with_canaries
+from harness.studies.guard.sources import has_tokens, stored_tokens
 from probing.analysis.samples import LabelledRows
 from probing.analysis.sweep import Sweep
 from probing.analysis.training import train_probe
 from probing.analysis.verdict import analyse
 from probing.dataset import ActivationDataset
-from probing.probe import Probe
+from probing.probe import Origin, Probe
 
-if TYPE_CHECKING:
-    from harness.engine.loaded_model import LoadedModel
-
-Tokens = Callable[[Collection[str]], Iterable[tuple[str, Sequence[int]]]]
 _REFITTED = " Refitted at a site and K that were chosen earlier, which these figures do not correct for."
 
 
@@ -40,8 +34,8 @@ def stored_rows(name: str, probe: Probe, sources: Sequence[str | Path]) -> Activ
     if not paths or not all(map(has_tokens, paths)):
         where = next((f"{path} has none" for path in paths if not has_tokens(path)), "it names no run")
         raise UserError(f"refitting {name} needs its traces' tokens, and {where}; give a run with --run {name}=RUN")
-    if replays := [path for path in paths if Run(path).exists and Run(path).manifest.kind is Kind.REPLAY]:
-        raise UserError(f"{replays[0]} is a replay, and its tokens alone do not hold the steering; use another run")
+    for path in paths:
+        Run(path).refuse_replay("and its tokens alone do not hold the steering; use another run")
     dataset = load_dataset(paths)
     site = next((site for site in dataset.sites if site.position == probe.site.position), None)
     if site is None:
@@ -58,29 +52,17 @@ def _not_captured(numbers: np.ndarray) -> np.ndarray:
 
 
 def refit_on_runs(
-    probe: Probe, stored: ActivationDataset, sources: Sequence[str | Path], model: "LoadedModel", progress: Progress
+    probe: Probe, stored: ActivationDataset, sources: Sequence[str | Path], model: LoadedModel, progress: Progress
 ) -> Probe:
     """`stored` is `stored_rows` of the same sources."""
     check_same_model(sources[0], stored.environment, "this model", {"tokenizer": model.environment["tokenizer"]})
-    tokens = StoredTokens(as_paths(sources), stored.merged_from)
-    fitted, dataset = _refit(probe, stored.rows, tokens.read, model, progress)
-    return anchored(fitted, replace(dataset, merged_from=stored.merged_from), sources)
+    paths = as_paths(sources)
+    return refit_on_tokens(probe, stored.rows, origin_of(paths), partial(stored_tokens, paths, stored), model, progress)
 
 
 def refit_on_tokens(
-    probe: Probe, rows: pa.Table, tokens: Mapping[str, Sequence[int]], model: "LoadedModel", progress: Progress
+    probe: Probe, rows: pa.Table, origin: Origin, read: ReadTokens, model: LoadedModel, progress: Progress
 ) -> Probe:
-    def read(trace_ids: Collection[str]) -> Iterable[tuple[str, Sequence[int]]]:
-        return ((trace_id, tokens[trace_id]) for trace_id in trace_ids)
-
-    fitted, dataset = _refit(probe, rows, read, model, progress)
-    origin = probe.card.origin.model_copy(update={"datasets": ()})
-    return with_canaries(replace(fitted, card=fitted.card.model_copy(update={"origin": origin})), dataset, read)
-
-
-def _refit(
-    probe: Probe, rows: pa.Table, read: Tokens, model: "LoadedModel", progress: Progress
-) -> tuple[Probe, ActivationDataset]:
     card, site = probe.card, probe.site
     numbers = defaultdict(list)
     for number, trace_id in enumerate(rows["trace_id"].to_pylist()):
@@ -101,4 +83,4 @@ def _refit(
         # One cell can pass alone that failed as the best of a sweep. That is no new evidence.
         update = {"verdict": card.verdict, "reason": card.reason.removesuffix(_REFITTED) + _REFITTED}
         report = report.model_copy(update={"best": report.best.model_copy(update={"verdict": card.verdict})})
-    return train_probe(dataset, report.model_copy(update=update)), dataset
+    return with_canaries(train_probe(dataset, report.model_copy(update=update)), dataset, origin, read)

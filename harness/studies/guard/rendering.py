@@ -8,10 +8,11 @@ from agents.conversation import Transcriber
 from agents.errors import UserError
 from agents.tools import Schema
 from agents.trace import Message, Trace
+from agents.vocabulary import shared_length
 from harness.collect.prompts import as_messages, prompt_trace
 from harness.studies.guard.canaries import reply_hashes
 from harness.studies.guard.environment import THINKING, check_thinking, renders_alike
-from harness.studies.guard.settings import AssessSettings
+from harness.studies.settings import AssessSettings
 from probing.guard.gate import Gate
 
 Chat = str | Sequence[Message]
@@ -58,5 +59,4 @@ class ConversationRenderer:
 
 def _ending(codec: ChatCodec) -> int:
     """How many tokens follow the last message's text."""
-    first, second = (codec.opening([{"role": "user", "content": text}])[::-1] for text in ("a", "1"))
-    return next(count for count, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return shared_length(*(codec.opening([{"role": "user", "content": text}])[::-1] for text in ("a", "1")))

@@ -1,16 +1,16 @@
 """Where a guard's probes and a dataset's tokens come from. Neither needs the model."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from agents.errors import UserError
-from harness.common.paths import OneOrMorePaths, as_list
+from harness.common.arguments import OneOrMorePaths, as_list
 from harness.runs.store import Run
+from probing.dataset import ActivationDataset
 from probing.guard.gate import Gate
 
 TRACES_FILE = "traces.parquet"
@@ -50,28 +50,19 @@ def has_tokens(dataset: Path) -> bool:
     return Run(dataset).exists or traces_file(dataset).is_file()
 
 
-@dataclass(frozen=True)
-class StoredTokens:
-    """The tokens behind `load_dataset(datasets)`, by the trace ids that it uses."""
-
-    datasets: Sequence[Path]
-    merged_from: Mapping[str, tuple[int, str]]
-    """That of the dataset."""
-
-    def locate(self, trace_id: str) -> tuple[Path, str]:
-        number, own = self.merged_from.get(trace_id, (0, trace_id))
-        return self.datasets[number], own
-
-    def read(self, trace_ids: Collection[str]) -> Iterator[tuple[str, Sequence[int]]]:
-        wanted: dict[Path, dict[str, str]] = defaultdict(dict)
-        for trace_id in trace_ids:
-            dataset, own = self.locate(trace_id)
-            wanted[dataset][own] = trace_id
-        for dataset, names in wanted.items():
-            if (run := Run(dataset)).exists:
-                yield from ((name, run.trace(own).trace.token_ids) for own, name in names.items())
-            else:
-                yield from _exported(traces_file(dataset), names)
+def stored_tokens(
+    sources: Sequence[Path], dataset: ActivationDataset, trace_ids: Collection[str]
+) -> Iterator[tuple[str, Sequence[int]]]:
+    """The tokens of some traces of `dataset`, which is `load_dataset(sources)`."""
+    wanted: dict[Path, dict[str, str]] = defaultdict(dict)
+    for trace_id in trace_ids:
+        number, own = dataset.source_of(trace_id)
+        wanted[sources[number]][own] = trace_id
+    for source, names in wanted.items():
+        if (run := Run(source)).exists:
+            yield from ((name, run.trace(own).trace.token_ids) for own, name in names.items())
+        else:
+            yield from _exported(traces_file(source), names)
 
 
 def _exported(path: Path, names: dict[str, str]) -> Iterator[tuple[str, Sequence[int]]]:

@@ -4,15 +4,14 @@ from pathlib import Path
 
 from agents.errors import UserError
 from agents.trace import Position, Record, StopReason
-from harness.common.paths import OneOrMorePaths
+from harness.common.arguments import OneOrMorePaths
 from harness.common.records import write_json
 from harness.runs.datasets import run_dataset
-from harness.runs.manifest import Kind
 from harness.runs.store import Run
 from harness.runs.stored import StoredTrace
 from harness.studies.guard.environment import doubts
-from harness.studies.guard.settings import GuardSettings
 from harness.studies.guard.sources import open_gate
+from harness.studies.settings import GuardSettings
 from probing.analysis.crossfit import held_out_probes
 from probing.changes import differences
 from probing.guard.gate import Gate, Policy, score_so_far
@@ -88,8 +87,7 @@ def tune_guard(
 
 
 def _scored_traces(gate: Gate, run: Run) -> tuple[list[ScoredTrace], int]:
-    if run.manifest.kind is Kind.REPLAY:
-        raise UserError(f"{run.path} is a replay, whose arms are steered and start midway; use the run that it replays")
+    run.refuse_replay("whose arms are steered and start midway; use the run that it replays")
     probe, dataset = gate.deciding, run_dataset(run)
     card = probe.card
     # Without the model no canary can be run, so only the same environment will do.
@@ -105,16 +103,14 @@ def _scored_traces(gate: Gate, run: Run) -> tuple[list[ScoredTrace], int]:
         raise UserError(f"{run.path} has no label {card.label}")
     stand_ins = held_out_probes(probe, dataset)
     one_turn = all(len(stored.trace.turns) <= 1 for stored in run.traces())
-    traces, cross_fitted = [], 0
+    traces, cross_fitted, threshold = [], 0, 1 if card.settings.threshold is None else card.settings.threshold
     for stored in run.traces():
         value = run.labels(stored.id).merged.get(card.label)
         if isinstance(value, tuple):
             raise UserError(f"{card.label} is a label of calls, and the curve needs the outcome of a whole trace")
         if value is None:
             continue
-        success = (
-            value >= (1 if card.settings.threshold is None else card.settings.threshold)
-        ) != gate.policy.predicts_failure
+        success = (value >= threshold) != gate.policy.predicts_failure
         cross_fitted += stored.instance_id in stand_ins
         traces.append(_scored(gate, stand_ins.get(stored.instance_id, probe), run, stored, success, one_turn))
     return traces, cross_fitted

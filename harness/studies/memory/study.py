@@ -8,7 +8,7 @@ import numpy as np
 
 from agents.errors import InfrastructureError, UserError
 from agents.trace import Position
-from harness.common.concurrency import Progress, silent
+from harness.common.arguments import Progress, silent
 from harness.common.records import write_json
 from harness.engine.loaded_model import LoadedModel
 from harness.runs.datasets import load_dataset
@@ -17,9 +17,9 @@ from harness.runs.store import Run
 from harness.studies.memory.pool import CORRECT, GATE_POSITIONS, admitted, memories_of, risks_of, split
 from harness.studies.memory.results import ConditionResult, MemoryStudy, Probed, correctness
 from harness.studies.memory.retrieval import embed
-from harness.studies.memory.settings import MemoryStudySettings
 from harness.studies.probes import save_probe
 from harness.studies.run_task import run_task
+from harness.studies.settings import MemoryStudySettings
 from probing import ProbeSettings, Refusal, Report, analyse
 from tasks.hotpotqa.memory import Memory, MemoryQA, MemorySettings, RemindedQuestion
 from tasks.hotpotqa.questions import Question

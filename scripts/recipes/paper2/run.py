@@ -10,7 +10,7 @@ import typer
 from harness.cli.common import print_result, progress, reporting_errors, with_settings
 from harness.studies.claims.attempt import attempt_claim
 from harness.studies.claims.registry import register_claim
-from harness.studies.claims.settings import ClaimSettings
+from harness.studies.settings import ClaimSettings
 from probing.claims.admission import AlreadyTested
 from probing.claims.history import read_history
 

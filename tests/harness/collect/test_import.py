@@ -166,6 +166,16 @@ def test_a_trace_past_the_context_is_refused_or_listed(tmp_path, importing, requ
     assert "1 traces were left out" in str(label_run(importing(source, skip_unusable=True).path))
 
 
+def test_a_merge_lists_what_any_shard_left_out(tmp_path, importing, cli):
+    source = save(
+        tmp_path / "t.jsonl", *(chat(f"{n}", instance_id=n) for n in "abc"), chat("1 " * 9000, instance_id="d")
+    )
+    for index in "01":
+        importing(source, skip_unusable=True, shard=f"{index}/2").path.rename(tmp_path / index)
+    merged = cli("merge", tmp_path / "0", tmp_path / "1", "--out", tmp_path / "all", "--json")
+    assert (merged["traces"], merged["planned"], len(merged["left_out"])) == (3, 3, 1)
+
+
 @pytest.mark.parametrize("record", [chat("Rome"), fenced()])
 @pytest.mark.parametrize("depth", [{"depth": "logprobs"}, {"depth": "turn", "max_new_tokens": 4}])
 def test_imported_traces_replay(tmp_path, importing, record, depth):

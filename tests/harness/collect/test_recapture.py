@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from agents.errors import UserError
+from agents.errors import InfrastructureError, UserError
 from harness import AuditSettings, Run, audit_run, load_dataset, run_task
 from harness.collect.recapture import recapture_run
 from harness.collect.settings import RecaptureSettings
+from harness.pipeline.forcing import force
 from harness.runs.replay_settings import ReplaySettings
 from harness.steering.replay import replay_run
 from tests.harness.doubling import Doubling
@@ -83,3 +84,34 @@ def test_refusals_change_nothing(narrow, path, tmp_path):
     Run(path).file("activations", narrow.ids()[0]).write_bytes(b"")
     with pytest.raises(UserError, match="damaged"):
         recapture_run(path, MORE)
+
+
+def test_a_trace_that_fails_leaves_the_run_as_it_was(narrow, path, monkeypatch):
+    async def fails_on_one(engine, token_ids, indices):
+        if token_ids == narrow.trace(narrow.ids()[0]).trace.token_ids:
+            raise InfrastructureError("out of memory")
+        return await force(engine, token_ids, indices)
+
+    with monkeypatch.context() as patch, pytest.raises(InfrastructureError, match="out of memory"):
+        patch.setattr("harness.pipeline.forcing.force", fails_on_one)
+        recapture_run(path, MORE)
+    assert Run(path).manifest == narrow.manifest and audit_run(path, AuditSettings(sample=0)).sound
+    recapture_run(path, MORE)
+    assert_keeps(narrow, path)
+    assert len(load_dataset(path).sites) == 6 and audit_run(path).sound
+
+
+def test_a_half_moved_trace_is_not_taken_for_a_damaged_one(narrow, path, settings, monkeypatch):
+    rename = Path.replace
+
+    def stops_before_a_record(self, target):
+        if Path(target).parent == path / "traces":
+            raise KeyboardInterrupt
+        return rename(self, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", stops_before_a_record)
+        recapture_run(path, MORE)
+    with pytest.raises(UserError, match=r"recapture .* was interrupted"):
+        run_task(Doubling(), path, settings(positions=("last_prompt",), limit=2))
+    assert Run(path).ids() == narrow.ids()

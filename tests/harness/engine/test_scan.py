@@ -1,13 +1,15 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from agents.errors import UserError
+from agents.errors import InfrastructureError, UserError
 from harness.engine import Add, EngineOptions, Erase, Skip
 from harness.engine.scan import Scanner
 from harness.engine.token_pairs import TokenPair
+from harness.engine.tree import Tree
 from tests.plain import plain_pass, random_tokens, relative_error
 from tests.tiny import FAMILIES, tiny_model
 
@@ -69,6 +71,24 @@ def check(model, pairs, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_margins_and_residuals_equal_hooks_on_a_plain_pass(family, device):
     check(tiny_model(family).to(device), varied_pairs(len(family)))
+
+
+def test_a_head_with_a_bias(device):
+    model = tiny_model("llama")
+    model.lm_head.bias = torch.nn.Parameter(torch.randn(256), requires_grad=False)
+    check(model.to(device), varied_pairs(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", ["scaled logits", "attention"])
+def test_a_tree_that_differs_from_the_stock_pass_is_refused(dtype, fault, monkeypatch):
+    model = tiny_model("llama").to(dtype)
+    if fault == "attention":
+        monkeypatch.setattr(Tree, "collect", lambda tree, values, own=Tree.collect: own(tree, values.flip(1)))
+    else:
+        model.register_forward_hook(lambda _, __, output: replace(output, logits=3 * output.logits))
+    with pytest.raises(InfrastructureError, match="cannot scan this llama model exactly"):
+        Scanner(model).margins(varied_pairs(0))
 
 
 def test_the_size_of_a_pass_changes_nothing(device):

@@ -9,9 +9,19 @@ import pytest
 from safetensors.numpy import save_file
 
 from agents.errors import UserError
-from harness import CaptureSettings, ReplaySettings, capture_prompts, replay_run, run_task
+from harness import (
+    CaptureSettings,
+    RecaptureSettings,
+    ReplaySettings,
+    capture_prompts,
+    load_dataset,
+    recapture_run,
+    replay_run,
+    run_task,
+)
 from harness.pipeline.producer import start_workers
 from tests.harness.faults import SAMPLED, SOAK, KillsItsWorker, Tally, assert_same
+from tests.harness.pipeline.producers import producers
 from tests.harness.pipeline.stubs import Drifting
 
 pytest.importorskip("ray")
@@ -40,6 +50,15 @@ def test_the_cluster_listens_on_loopback_only():
         with suppress(psutil.NoSuchProcess):
             listening |= {found.laddr.ip for found in process.net_connections() if found.status == "LISTEN"}
     assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_the_cluster_has_no_server_that_reports_where_it_runs():
+    commands = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            commands.append(" ".join(process.cmdline()))
+    assert any("gcs_server" in command for command in commands)
+    assert not any("dashboard/dashboard.py" in command for command in commands)
 
 
 @pytest.mark.parametrize("killed", [pytest.param(False, marks=long), True])
@@ -75,6 +94,16 @@ def test_a_dead_worker_is_replaced_a_bounded_number_of_times(settings, monkeypat
 
     with start_workers(Drifting(spec=settings(), drifts=False), settings(workers=2)) as pool:
         assert run_to_completion(errors(pool), 1) == ["a worker died"] * 4 + ["no worker is left"]
+
+
+def test_import_and_recapture(tmp_path, settings):
+    command = producers(tmp_path, settings, None)["import"]
+    for workers in (1, 2):
+        path, engines = tmp_path / str(workers), {"workers": workers, "max_sequences": 2}
+        command(path, positions=("last_prompt",), **engines)
+        recapture_run(path, RecaptureSettings(layers=(0,), positions=("turn_end",), device="cpu", **engines))
+    assert len(load_dataset(tmp_path / "2").sites) == 6
+    assert_same(tmp_path / "2", tmp_path / "1")
 
 
 @long

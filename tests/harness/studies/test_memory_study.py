@@ -8,7 +8,7 @@ from harness import Run, load_dataset, run_task
 from harness.runs.stored import StoredLabels
 from harness.studies.memory.pool import admitted, memories_of, risks_of, split
 from harness.studies.memory.retrieval import embed
-from harness.studies.memory.settings import MemoryStudySettings
+from harness.studies.settings import MemoryStudySettings
 from tasks.hotpotqa.memory import MemoryQA, MemorySettings, RemindedQuestion
 from tasks.hotpotqa.questions import Question
 from tasks.rows import read_rows
@@ -61,7 +61,7 @@ def test_the_study_runs_resumes_and_says_what_it_could_not_do(model_folder, tmp_
     pool = {q.id for q in read_rows(tmp_path / "prompts" / "pool.json", Question)}
     for row in json.loads((tmp_path / "prompts" / "all-admit.json").read_text()):
         assert row["id"] not in pool and row["memories"] and {memory["id"] for memory in row["memories"]} <= pool
-    monkeypatch.setattr("harness.engine.loaded_model.load_model", None)
+    monkeypatch.setattr("harness.engine.load_model", None)
     assert "had no probes" in cli(*flags, "--test-size", 2)
     assert "other questions" in cli(*flags, "--test-size", 3, code=2)
 

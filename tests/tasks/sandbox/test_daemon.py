@@ -12,6 +12,7 @@ import pytest
 from agents.errors import InfrastructureError, UserError
 from tasks.sandbox.daemon import LABEL, Daemon
 from tasks.sandbox.shell import Shell
+from tasks.sandbox.stream import socket_and_response
 from tests.docker_support import IMAGE, LIMITS, PATIENCE, client, containers, eventually, needs_docker, running_daemon
 
 SHORT_LEASE = 6
@@ -118,3 +119,11 @@ def test_a_daemon_behind_docker_host_works_and_its_loss_is_no_outcome(monkeypatc
         with pytest.raises(InfrastructureError):
             shell.run("true")
     assert eventually(lambda: not containers(owner=daemon.owner))
+
+
+@needs_docker
+def test_the_sdk_still_keeps_a_socket_and_a_response_under_private_names(container):
+    connection = client().api.attach_socket(container.id, {"stdout": 1, "stream": 1})
+    found, response = socket_and_response(connection)
+    assert hasattr(found, "sendall") and response.status_code in (101, 200)
+    response.close()

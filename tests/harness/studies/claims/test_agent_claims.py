@@ -30,6 +30,12 @@ def test_a_decision_pair_is_the_trace_itself_against_another_tool(finished_run, 
         next(decision_pairs(finished_run, "submit"))
 
 
+def test_a_scripted_run_has_decisions_too(tmp_path, settings):
+    (tmp_path / "calls.json").write_text(json.dumps([{"name": "double", "arguments": {"n": 1}}]))
+    run_task(Doubling(), tmp_path / "run", settings(agent="scripted", script=tmp_path / "calls.json"))
+    assert len(list(decision_pairs(tmp_path / "run", "finish"))) == 4
+
+
 def test_a_claim_on_a_runs_decisions_holds_instances_out(tmp_path, settings, model_folder, cli):
     run_task(Doubling(Doubling.Settings(count=16)), tmp_path / "run", settings())
     source, ledger = {"run": "run", "alternative": "double"}, ("--ledger", tmp_path / "ledger")

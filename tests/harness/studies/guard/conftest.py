@@ -3,7 +3,7 @@ import pytest
 from harness import load_dataset, run_task
 from harness.studies.guard.canaries import anchored
 from harness.studies.guard.guard import AgentProbeGuard
-from harness.studies.guard.settings import AssessSettings
+from harness.studies.settings import AssessSettings
 from probing import ProbeSettings, analyse, train_probe
 from tests.harness.studies.guard.loud import Loud
 

@@ -14,8 +14,8 @@ from harness.engine import load_model
 from harness.studies.guard.canaries import anchored
 from harness.studies.guard.environment import Drifted
 from harness.studies.guard.guard import AgentProbeGuard
-from harness.studies.guard.settings import AssessSettings
 from harness.studies.guard.sources import open_gate
+from harness.studies.settings import AssessSettings
 from probing import Probe
 from probing.guard.gate import Gate
 from tests.plain import plain_pass

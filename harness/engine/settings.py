@@ -1,34 +1,49 @@
-"""Which model to load, and how."""
+"""Which model to load, and how the engine runs it."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
 
+from agents.errors import UserError
 from agents.trace import Record
-from harness.common.records import MAY_DIFFER
-from harness.engine.options import EngineOptions
+from harness.common.records import free_field
 
 Dtype = Literal["float32", "bfloat16", "float16"]
+
+
+class EngineOptions(Record):
+    """These change speed and memory use. They change results by rounding only."""
+
+    max_sequences: int = free_field(32, "Sequences computed together.", ge=1)
+    memory_gb: float | None = free_field(
+        None, "Memory of each device for caches and recurrent state. Default: what is free.", gt=0
+    )
+    swap_gb: float | None = free_field(
+        None,
+        "Host memory for evicted sequences; past it they are computed again. "
+        "Default: half of what is free with a GPU, none without.",
+        ge=0,
+    )
+    step_tokens: int | None = free_field(
+        None, "Prompt tokens in one forward pass. Default: 4096 on a GPU, 512 on a CPU.", ge=1
+    )
 
 
 class LoadSettings(Record):
     """The choices of whoever runs a command. They are never taken from a stored run."""
 
     # The manifest's environment, not this name, says whether two devices are the same.
-    device: str | None = Field(
-        None,
-        description="cpu, cuda, cuda:N, or all to spread one model over every GPU. Default: a GPU if there is one.",
-        json_schema_extra=MAY_DIFFER,
+    device: str | None = free_field(
+        None, "cpu, cuda, cuda:N, or all to spread one model over every GPU. Default: a GPU if there is one."
     )
-    trust_remote_code: bool = Field(False, description="Let the model's own code run.", json_schema_extra=MAY_DIFFER)
+    trust_remote_code: bool = free_field(False, "Let the model's own code run.")
 
 
 class ReloadSettings(LoadSettings):
     """For a command that loads a stored run's model again."""
 
-    model: str | None = Field(
-        None, description="Where the run's model is now, if it has moved.", json_schema_extra=MAY_DIFFER
-    )
+    model: str | None = free_field(None, "Where the run's model is now, if it has moved.")
 
 
 class WeightSettings(EngineOptions, LoadSettings):
@@ -56,3 +71,13 @@ class ModelSpec(WeightSettings):
     @classmethod
     def _ascending(cls, layers: tuple[int, ...] | None) -> tuple[int, ...] | None:
         return layers and tuple(sorted(set(layers)))
+
+
+def default_layers(block_count: int) -> list[int]:
+    """The blocks that end at the same relative depths as blocks 11, 23, 31, 43 and 55 of 64."""
+    return sorted({max(round((layer + 1) * block_count / 64) - 1, 0) for layer in (11, 23, 31, 43, 55)})
+
+
+def check_layers(layers: Iterable[int], block_count: int) -> None:
+    if wrong := [layer for layer in layers if not 0 <= layer < block_count]:
+        raise UserError(f"no layer {wrong[0]}: the model has layers 0 to {block_count - 1}")
