@@ -175,7 +175,7 @@ def test_a_replay_is_a_run(finished_run, steering, tmp_path):
     assert len(set(load_dataset(out).rows["instance_id"].to_pylist())) == 2
     with pytest.raises(UserError, match="one for each arm"):
         export_run(out, "predictions", tmp_path / "predictions.json")
-    with pytest.raises(UserError, match="itself a replay"):
+    with pytest.raises(UserError, match="replay the run that it came from"):
         replay_run(out, tmp_path / "again", steering())
 
     record = Run(out).file("traces", rows[1]["trace_id"])
