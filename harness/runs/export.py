@@ -2,32 +2,13 @@
 
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from agents.errors import UserError
 from agents.trace import Record
 from harness.common.records import write_json
 from harness.runs.atif import trajectory
-from harness.runs.datasets import ACTIVATIONS_FILE, label_columns, run_dataset
-from harness.runs.manifest import Kind
 from harness.runs.settings import ExportFormat, RunSettings
 from harness.runs.store import MANIFEST, PARTS, Run
-from probing.files import atomic_file
 from tasks.base import Task
-
-TRACE_COLUMNS = {
-    "trace_id": pa.string(),
-    "instance_id": pa.string(),
-    "attempt": pa.int64(),
-    "group": pa.string(),
-    "token_ids": pa.list_(pa.int64()),
-    "stop_reason": pa.string(),
-    "turns": pa.int64(),
-    "retokenised": pa.bool_(),
-}
-REPLAY_COLUMNS = {"parent_id": pa.string(), "alpha": pa.float64(), "arm": pa.string()}
-TRACES_PER_ROW_GROUP = 64
 
 
 class Export(Record):
@@ -61,10 +42,9 @@ def export_run(
     _check_destination(run, out, is_file=format == ExportFormat.PREDICTIONS)
     count, absent = len(ids), len(run.manifest.plan) - len(ids)
     if format == ExportFormat.PARQUET:
-        dataset = run_dataset(run)
-        out.mkdir(parents=True, exist_ok=True)
-        dataset.write_parquet(out / ACTIVATIONS_FILE)
-        _write_traces(run, run.ids(), out / "traces.parquet")
+        from harness.runs.parquet import write_tables  # the other formats start sooner without pyarrow
+
+        write_tables(run, out)
     elif format == ExportFormat.ATIF:
         _write_atif(run, ids, out)
     else:
@@ -83,24 +63,6 @@ def _check_destination(run: Run, out: Path, is_file: bool) -> None:
             raise UserError(f"{out} is part of the run {inner.parent}; export somewhere else")
     if str(target) in run.manifest.task_settings.values():
         raise UserError(f"{out} is this run's data; export somewhere else")
-
-
-def _write_traces(run: Run, ids: list[str], path: Path) -> None:
-    labels = label_columns([run.labels(id).merged for id in ids])
-    of_replay = REPLAY_COLUMNS if run.manifest.kind is Kind.REPLAY else {}
-    schema = pa.schema(TRACE_COLUMNS | of_replay | {name: column.type for name, column in labels.items()})
-    with atomic_file(path) as file, pq.ParquetWriter(file, schema) as writer:
-        for start in range(0, len(ids), TRACES_PER_ROW_GROUP):
-            part = slice(start, start + TRACES_PER_ROW_GROUP)
-            traces = [run.trace(id) for id in ids[part]]
-            rows = [
-                (s.id, s.instance_id, s.attempt, s.group, s.trace.token_ids, s.trace.stop_reason, len(s.trace.turns))
-                for s in traces
-            ]
-            replays = ([getattr(s.replay, name) for s in traces] for name in of_replay)
-            retokenised = [run.manifest.retokenised] * len(rows)
-            columns = [*zip(*rows, strict=True), retokenised, *replays, *(column[part] for column in labels.values())]
-            writer.write_table(pa.table(dict(zip(schema.names, columns, strict=True)), schema))
 
 
 def _write_atif(run: Run, ids: list[str], out: Path) -> None:

@@ -58,6 +58,8 @@ import sys
 from harness.cli import app
 app(["run", "--help"], standalone_mode=False)
 assert not {{"numpy", "pyarrow"}} & set(sys.modules)
+assert not app({["export", str(run_path), "--format", "atif", "--out", str(tmp_path / "atif")]}, standalone_mode=False)
+assert "pyarrow" not in sys.modules
 for command in {[list(map(str, command)) for command in commands]}:
     assert not app(command, standalone_mode=False)
 assert not {{"torch", "transformers", "sklearn"}} & set(sys.modules)
