@@ -44,7 +44,7 @@ def compare(
     with ExitStack() as hooks:
         for edit in edits:
             vectors_2D = torch.tensor(np.asarray(activations.steering)[edit.row], device=model.device)
-            hooks.enter_context(blocks_of(model)[edit.layer].register_forward_hook(partial(_steer, edit, *vectors_2D)))
+            hooks.enter_context(blocks_of(model)[edit.layer].register_forward_hook(_Steer(edit, *vectors_2D)))
         plain = plain_residuals(model, token_ids, list(layers), list(indices)).float().numpy()
     limit = Tolerance.of(model).each
     errors, problems = [], []
@@ -82,21 +82,32 @@ def rounding_error(model: Any, token_ids: Sequence[int], activations: Activation
         return float(((plain() - first).norm(dim=-1) / first.norm(dim=-1)).median())
 
 
-def _steer(edit: Edit, vector: Tensor, centre: Tensor, _block: Any, _inputs: Any, output: Tensor) -> Tensor:
-    """An ordinary hook, which shares no arithmetic with the engine."""
-    rows, unit = output[0, edit.start : edit.stop].float(), vector / vector.norm()
-    match edit.kind:
-        case "add":
-            rows = rows + edit.amount * unit
-        case "add_relative":
-            rows = rows + edit.amount * rows.norm(dim=-1, keepdim=True) * unit
-        case "erase":
-            rows = rows - torch.outer((rows - centre) @ unit, unit)
-        case "replace":
-            rows = vector.expand_as(rows)
-    steered = output.clone()
-    steered[0, edit.start : edit.stop] = rows
-    return steered
+@dataclass
+class _Steer:
+    """An ordinary hook, which shares no arithmetic with the engine. It counts the tokens of earlier chunks."""
+
+    edit: Edit
+    vector: Tensor
+    centre: Tensor
+    seen: int = 0
+
+    def __call__(self, _block: Any, _inputs: Any, output: Tensor) -> Tensor:
+        edit, vector = self.edit, self.vector
+        here = slice(max(edit.start - self.seen, 0), None if edit.stop is None else max(edit.stop - self.seen, 0))
+        self.seen += output.shape[1]
+        rows, unit = output[0, here].float(), vector / vector.norm()
+        match edit.kind:
+            case "add":
+                rows = rows + edit.amount * unit
+            case "add_relative":
+                rows = rows + edit.amount * rows.norm(dim=-1, keepdim=True) * unit
+            case "erase":
+                rows = rows - torch.outer((rows - self.centre) @ unit, unit)
+            case "replace":
+                rows = vector.expand_as(rows)
+        steered = output.clone()
+        steered[0, here] = rows
+        return steered
 
 
 def _with_neighbours(numbers: list[int], count: int) -> dict[int, int]:

@@ -6,11 +6,11 @@ from functools import partial
 from math import prod
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
 from agents.errors import UserError
+from harness.common.memory import available_memory
 from harness.engine.loading import block_devices
 from harness.engine.settings import EngineOptions
 
@@ -24,6 +24,11 @@ SPARE_SLOTS = 2
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch says so only in the text of a `RuntimeError`."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
 
 
 @dataclass
@@ -185,7 +190,7 @@ def _delta_net_shapes(config: Any) -> tuple[tuple[int, int], tuple[int, int, int
 
 def _free_memory(device: torch.device) -> int:
     if device.type == "cpu":
-        return psutil.virtual_memory().available // 2
+        return available_memory() // 2
     gc.collect()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)

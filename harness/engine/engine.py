@@ -3,22 +3,23 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence as Items
+from collections.abc import Iterable, Iterator, Sequence as Items
+from contextlib import contextmanager
 from importlib.metadata import version
 from itertools import count
 from typing import Any
 
-import psutil
 import torch
 
 from agents.errors import InfrastructureError, Overflow
-from harness.engine.cache import Cache
+from harness.common.memory import HeapTrimmer, available_memory
+from harness.engine.cache import Cache, is_out_of_memory
 from harness.engine.executor import Executor, record_effects
 from harness.engine.interventions import Intervention
 from harness.engine.kernels import Kernels, kernels_for
 from harness.engine.loading import blocks_of, check_supported, twin_of, weights_environment
 from harness.engine.packed_model import PackedModel
-from harness.engine.sampler import FAILED, draw
+from harness.engine.sampler import FAILED, adjust, draw
 from harness.engine.scheduler import Scheduler
 from harness.engine.self_check import SelfCheck
 from harness.engine.sequence import Compute, Draw, Request, Score, Sequence
@@ -58,6 +59,7 @@ class Engine:
         """Counts of steps, computed_tokens, shared_tokens, sampled_tokens and evictions."""
         self._open: dict[Sequence, asyncio.Future[None]] = {}
         self._stepper: asyncio.Task[None] | None = None
+        self._heap = HeapTrimmer()
 
         self.capture_only = capture_only
         if capture_only:
@@ -66,7 +68,7 @@ class Engine:
         if on_gpu:
             torch.cuda.set_device(self.device)
         check = SelfCheck(model)
-        swap_gb = on_gpu * psutil.virtual_memory().available / 2e9 if options.swap_gb is None else options.swap_gb
+        swap_gb = on_gpu * available_memory() / 2e9 if options.swap_gb is None else options.swap_gb
         step_tokens = options.step_tokens or (4096 if on_gpu else 512)
         self.cache = Cache(model, options)
         self.scheduler = Scheduler(self.cache, options.max_sequences, step_tokens, int(swap_gb * 1e9), self.stats)
@@ -109,6 +111,7 @@ class Engine:
                     for sequence in waiting:
                         self._fail(sequence, error)
                     self.scheduler.release_prefixes()
+                self._heap.step()
             await asyncio.sleep(0)
 
     def _step(self, waiting: list[Sequence]) -> None:
@@ -136,26 +139,41 @@ class Engine:
     @torch.inference_mode()
     def _draw(self, drawing: list[tuple[Sequence, Draw]]) -> None:
         logits_BV = self.model.logits(torch.stack([sequence.last_output for sequence, _ in drawing]))
+        for logits_V, (sequence, request) in zip(logits_BV, drawing, strict=True):
+            with self._failing_only(sequence):
+                adjust(logits_V, request.sampling, sequence.tokens)
         indices = [len(sequence.tokens) for sequence, _ in drawing]
         tokens = draw(logits_BV, [request.sampling for _, request in drawing], indices)
         self.stats["sampled_tokens"] += len(tokens)
-        for (sequence, request), index, token in zip(drawing, indices, tokens, strict=True):
-            if token == FAILED:
-                self._fail(sequence, Overflow(f"token {index} cannot be drawn: no logit is finite"))
-                continue
-            sampling = request.sampling
-            sequence.tokens.append(token)
-            if sampling.constraint:
-                sampling.constraint.advance(token)
-            if sampling.watch and sampling.watch(index, token):
-                sequence.hold(index - 1, sequence.last_residual)
-            full = index + 1 >= min(request.start + sampling.max_tokens, self.max_context)
-            late = sampling.deadline is not None and time.monotonic() > sampling.deadline
-            if token in sampling.stop_ids or full or late:
-                self._open[sequence].set_result(None)
+        for (sequence, request), token in zip(drawing, tokens, strict=True):
+            if not self._open[sequence].done():
+                with self._failing_only(sequence):
+                    self._accept(sequence, request, token)
+
+    def _accept(self, sequence: Sequence, request: Draw, token: int) -> None:
+        sampling, index = request.sampling, len(sequence.tokens)
+        if token == FAILED:
+            raise Overflow(f"token {index} cannot be drawn: no logit is finite")
+        sequence.tokens.append(token)
+        if sampling.constraint:
+            sampling.constraint.advance(token)
+        if sampling.watch and sampling.watch(index, token):
+            sequence.hold(index - 1, sequence.last_residual)
+        full = index + 1 >= min(request.start + sampling.max_tokens, self.max_context)
+        late = sampling.deadline is not None and time.monotonic() > sampling.deadline
+        if token in sampling.stop_ids or full or late:
+            self._open[sequence].set_result(None)
+
+    @contextmanager
+    def _failing_only(self, sequence: Sequence) -> Iterator[None]:
+        """For one sequence's own code, such as its grammar, whose errors do not concern the rest of the step."""
+        try:
+            yield
+        except Exception as error:
+            self._fail(sequence, error)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         self.scheduler.release(sequence)
         if not self._open[sequence].done():
-            out_of_memory = isinstance(error, torch.OutOfMemoryError)
-            self._open[sequence].set_exception(InfrastructureError(str(error)) if out_of_memory else error)
+            short = InfrastructureError(f"out of memory: {error}") if is_out_of_memory(error) else None
+            self._open[sequence].set_exception(short or error)

@@ -15,6 +15,8 @@ from harness.engine.loading import blocks_of
 
 SHORT = 256
 """Up to this many tokens, Gated DeltaNet on the CPU costs nothing to speak of."""
+CHUNK = 1024
+"""Tokens in one pass of `plain_residuals`. A whole trace at once would fill an H100 near 90,000 tokens."""
 
 
 @contextmanager
@@ -29,9 +31,10 @@ def torch_delta_rule(model: Any) -> Iterator[None]:
         yield
         return
 
-    def on_cpu(*args: Tensor, g: Tensor, beta: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
-        output, _ = stock(*(tensor.cpu() for tensor in args), g=g.cpu(), beta=beta.cpu(), **kwargs)
-        return output.to(g.device), None
+    def on_cpu(*args: Tensor, g: Tensor, beta: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        moved = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in kwargs.items()}
+        output, state = stock(*(tensor.cpu() for tensor in args), g=g.cpu(), beta=beta.cpu(), **moved)
+        return output.to(g.device), None if state is None else state.to(g.device)
 
     with replaced(module, name, on_cpu), torch.backends.cudnn.flags(enabled=False):
         yield
@@ -59,15 +62,19 @@ def plain_logprobs(model: Any, token_ids: Sequence[int]) -> Tensor:
         return model(ids, use_cache=False).logits[0].float().log_softmax(-1).cpu()
 
 
+@torch.no_grad()
 def plain_residuals(model: Any, token_ids: Sequence[int], layers: Sequence[int], indices: Sequence[int]) -> Tensor:
-    """Residuals [indices, layers, width], on the CPU, from the same pass."""
-    rows = {}
+    """Residuals [indices, layers, width], on the CPU. A long text goes in chunks, through transformers' own cache."""
+    wanted_I, cache = torch.tensor(indices), None
+    found_ILD = torch.empty(len(indices), len(layers), model.config.hidden_size, dtype=model.dtype)
 
-    def record(layer: int, _block: Any, _inputs: Any, output: Tensor) -> None:
-        rows[layer] = output[0, list(indices)].cpu()
+    def record(column: int, _block: Any, _inputs: Any, output: Tensor) -> None:
+        here_I = wanted_I // CHUNK == number
+        found_ILD[here_I, column] = output[0, wanted_I[here_I] % CHUNK].cpu()
 
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(blocks_of(model)[layer].register_forward_hook(partial(record, layer)))
-        plain_output(model, token_ids[: max(indices) + 1])
-    return torch.stack([rows[layer] for layer in layers], dim=1)
+    with ExitStack() as hooks, _stock_pass(model, token_ids[: max(indices) + 1]) as ids:
+        for column, layer in enumerate(layers):
+            hooks.enter_context(blocks_of(model)[layer].register_forward_hook(partial(record, column)))
+        for number, chunk in enumerate(ids.split(CHUNK, dim=1)):  # noqa: B007  (`record` reads it)
+            cache = model.base_model(chunk, cache=cache, use_cache=ids.shape[1] > CHUNK).past_key_values
+    return found_ILD

@@ -21,14 +21,18 @@ FAILED = -1
 """In the place of a token, when the logits were not finite or a constraint allowed nothing."""
 
 
+def adjust(logits_V: Tensor, sampling: Sampling, tokens: list[int]) -> None:
+    """Change one sequence's logits, in place, by what it has written so far."""
+    if sampling.constraint:
+        allowed = sampling.constraint.allowed()[: len(logits_V)]
+        logits_V[len(allowed) :] = -torch.inf
+        logits_V[: len(allowed)].masked_fill_(torch.from_numpy(~allowed).to(logits_V.device), -torch.inf)
+
+
 def draw(logits_BV: Tensor, samplings: list[Sampling], indices: list[int]) -> list[int]:
-    """One token for each row. `logits_BV` is overwritten."""
+    """One token for each row of adjusted logits. `logits_BV` is overwritten."""
     device = logits_BV.device
     for row, sampling in enumerate(samplings):
-        if sampling.constraint:
-            allowed = sampling.constraint.allowed()[: logits_BV.shape[1]]
-            logits_BV[row, len(allowed) :] = -torch.inf
-            logits_BV[row, : len(allowed)].masked_fill_(torch.from_numpy(~allowed).to(device), -torch.inf)
         if sampling.temperature == 0:
             best = logits_BV[row].max(0, keepdim=True)
             logits_BV[row].fill_(-torch.inf).scatter_(0, best.indices, best.values)

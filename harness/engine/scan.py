@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from agents.errors import InfrastructureError, UserError
 from harness.common.arguments import Progress, silent
 from harness.common.concurrency import run_to_completion
+from harness.common.memory import available_memory
 from harness.engine import scan_sequences
+from harness.engine.cache import is_out_of_memory
 from harness.engine.engine import Engine
 from harness.engine.loading import blocks_of, check_supported
 from harness.engine.scan_trees import TreeScan
@@ -45,7 +46,9 @@ class Residuals:
 def _reporting_memory() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise InfrastructureError("out of memory; lower --step-tokens, or use --dtype bfloat16") from error
 
 
@@ -92,7 +95,7 @@ class Scanner:
         """The unchanged model's residuals at every token of every text, in float32."""
         short, long = self.check(pairs, layers)
         most = sum(len(pair.good) + len(pair.bad) for pair in pairs) - sum(pairs[n].shared for n in short)
-        if (size := 4 * len(layers) * most * self.width) > psutil.virtual_memory().available:
+        if (size := 4 * len(layers) * most * self.width) > available_memory():
             raise UserError(
                 f"the residuals of {len(pairs):,} pairs take {size / 1e9:.3g} GB; use fewer pairs or layers"
             )

@@ -3,9 +3,10 @@
 from functools import cache, partial
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
+
+from harness.common.memory import available_memory
 
 
 @cache
@@ -26,7 +27,7 @@ def packed(weight: Tensor) -> Tensor:
 def pack_weights(model: Any) -> None:
     """oneDNN lays a weight out anew on every call unless it is given a packed copy, which doubles its memory."""
     size = sum(weight.nbytes for weight in model.parameters())
-    if model.device.type == "cpu" and runs(model.dtype) and size < psutil.virtual_memory().available / 3:
+    if model.device.type == "cpu" and runs(model.dtype) and size < available_memory() / 3:
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.forward = partial(linear, packed(module.weight), module.bias)  # type: ignore[method-assign]

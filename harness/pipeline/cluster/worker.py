@@ -8,9 +8,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
-
 from agents.errors import InfrastructureError, Overflow, UserError
+from harness.common.memory import available_memory
 from harness.pipeline.work import ModelInfo, Work, local_worker
 from harness.runs.checkpoints import SavedTurn
 from probing.errors import Refusal
@@ -55,7 +54,7 @@ class Worker:
     async def start(self, work: Work[Any], changes: dict[str, Any], sharing_memory: int | None) -> Outcome:
         """With `sharing_memory`, take that fraction of the host memory that a lone engine would."""
         if sharing_memory:
-            changes = changes | {"swap_gb": psutil.virtual_memory().available / 2e9 / sharing_memory}
+            changes = changes | {"swap_gb": available_memory() / 2e9 / sharing_memory}
         return await _outcome(self._start(replace(work, spec=work.spec.model_copy(update=changes))))
 
     async def _start(self, work: Work[Any]) -> tuple[ModelInfo, int]:

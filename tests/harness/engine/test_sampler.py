@@ -5,7 +5,7 @@ from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
 from agents.context import Sampling
-from harness.engine.sampler import FAILED, draw
+from harness.engine.sampler import FAILED, adjust, draw
 
 LOGITS = torch.randn(600, generator=torch.Generator().manual_seed(0)) * 2
 
@@ -39,4 +39,5 @@ def test_greedy_constrained_and_broken_rows():
     logits = torch.stack([LOGITS, LOGITS, LOGITS * torch.nan, LOGITS * torch.nan])
     greedy = Sampling(1, temperature=0)
     samplings = [greedy, Sampling(1, constraint=OnlyThree()), Sampling(1, top_p=0.9), greedy]
+    adjust(logits[1], samplings[1], [0])
     assert draw(logits, samplings, [1] * 4) == [int(LOGITS.argmax()), 3, FAILED, FAILED]

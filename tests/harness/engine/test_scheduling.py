@@ -1,12 +1,13 @@
 import asyncio
 import random
 
+import numpy as np
 import pytest
 import torch
 
 from agents.context import Sampling
 from agents.errors import InfrastructureError, UserError
-from harness.engine import Engine, EngineOptions
+from harness.engine import Engine, EngineOptions, plain_residuals
 from harness.engine.kernels.portable import PortableKernels
 from tests.plain import plain_pass, random_tokens, relative_error, together
 from tests.tiny import tiny_model
@@ -125,3 +126,36 @@ def test_kernels_that_differ_from_the_stock_pass_never_serve():
 
     with pytest.raises(InfrastructureError, match="differ from the stock forward pass"):
         Engine(tiny_model("qwen3_5_text"), options=EngineOptions(memory_gb=0.05), kernels=Forgetful())
+
+
+@pytest.mark.parametrize("broken", ["allowed", "advance"])
+def test_an_error_of_one_sequences_grammar_fails_no_other(broken):
+    class Grammar:
+        def allowed(self):
+            return self.fail("allowed") or np.ones(256, bool)
+
+        def advance(self, token):
+            self.fail("advance")
+
+        def fail(self, method):
+            if method == broken:
+                raise UserError("too complex")
+
+    async def constrained():
+        with engine.sequence() as sequence, pytest.raises(UserError, match="too complex"):
+            sequence.append([1, 2])
+            await sequence.sample(Sampling(5, constraint=Grammar()))
+
+    engine = small_engine()
+    first, _, last = together(reply(engine, [3, 4]), constrained(), reply(engine, [5, 6]))
+    assert [first, last] == together(reply(engine, [3, 4]), reply(engine, [5, 6]))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text", "gpt2"])
+def test_the_reference_in_chunks_is_one_plain_pass(family, monkeypatch):
+    monkeypatch.setattr("harness.engine.reference.CHUNK", 20)
+    model, tokens, indices, sizes = tiny_model(family), random_tokens(101, 0), [100, 0, 19, 20, 77], []
+    expected = plain_pass(model, tokens)[0][indices][:, [0, 3]]
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
+    assert relative_error(plain_residuals(model, tokens, [0, 3], indices), expected) < 1e-4
+    assert max(sizes) == 20
