@@ -36,7 +36,8 @@ class ReplyConstraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise RuntimeError(f"the call grammar failed: {self._matcher.get_error()}")
+            reason = self._matcher.get_error().partition("\n")[0]
+            raise UserError(f"--constrain cannot follow these tools' schemas; simplify their patterns: {reason}")
 
 
 def reply_constraint(codec: ChatCodec, tools: Sequence[Schema], max_new_tokens: int) -> ReplyConstraint:

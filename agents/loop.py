@@ -1,11 +1,13 @@
 """The turn loop: prompt, reply, capture, tools, until the agent finishes or meets a limit."""
 
-import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from itertools import takewhile
 
+from pydantic import ValidationError
+
+from agents import calling
 from agents.codec import ChatCodec
 from agents.context import Context, Sampling
 from agents.errors import UserError
@@ -207,8 +209,14 @@ class Episode:
         return tuple(actions)
 
     async def _call(self, call: Call) -> ToolResult:
-        run = self.tools[call.name].run
-        result = await asyncio.to_thread(run, **call.arguments) if self.blocking else run(**call.arguments)
+        wanted = "ToolResult(output=TEXT), from agents.trace"
+        try:
+            given = await calling.call(self.blocking, self.tools[call.name].run, **call.arguments)
+        except ValidationError as error:
+            if error.title != ToolResult.__name__:
+                raise
+            raise UserError(f"the tool {call.name} must return {wanted}: {error}") from error
+        result = calling.returned(given, ToolResult, f"the tool {call.name}", wanted)
         return result.model_copy(update={"output": clean_text(clip(result.output, self.settings.max_output_chars))})
 
     def _feedback(self, reply: Reply) -> str | None:

@@ -28,7 +28,7 @@ COLUMNS = {
     "layer": pa.int64(),
     "retokenised": pa.bool_(),
 }
-_METADATA_KEY = b"rollprobe"
+METADATA_KEY = b"rollprobe"
 _VALUES_PER_BATCH = 4_000_000
 
 Reader = Callable[[np.ndarray], np.ndarray]
@@ -105,7 +105,7 @@ class ActivationDataset:
         """Write activations.parquet atomically. No row group spans two sites, so a site can be read alone."""
         header = json.dumps({"format_version": FORMAT_VERSION, "environment": dict(self.environment)})
         column = pa.field("activation", pa.list_(pa.float32(), self.width))
-        schema = self.rows.schema.insert(len(COLUMNS), column).with_metadata({_METADATA_KEY: header})
+        schema = self.rows.schema.insert(len(COLUMNS), column).with_metadata({METADATA_KEY: header})
         step = max(1, _VALUES_PER_BATCH // self.width)
         with (
             atomic_file(Path(path), durable=False) as file,
@@ -124,7 +124,7 @@ class ActivationDataset:
             file = pq.ParquetFile(path)
             names = file.schema_arrow.names
             rows = file.read([name for name in names if name in COLUMNS or name.startswith(LABEL_PREFIX)])
-            header = json.loads((file.schema_arrow.metadata or {}).get(_METADATA_KEY, b"{}"))
+            header = json.loads((file.schema_arrow.metadata or {}).get(METADATA_KEY, b"{}"))
         except (OSError, ValueError, pa.ArrowException) as error:
             raise Refusal(f"{path} cannot be read as parquet: {error}") from error
         if header.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:

@@ -1,8 +1,8 @@
-"""Writing a file whole or not at all."""
+"""Writing a file whole or not at all, and one command at a time."""
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,3 +26,24 @@ def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def exclusive(path: Path, busy: Exception) -> Iterator[None]:
+    """Hold the lock file `path`, or raise `busy` at once. The system frees the lock of a process that is killed."""
+    from filelock import FileLock, Timeout
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file, ExitStack() as held:
+        try:
+            held.enter_context(FileLock(path).acquire(blocking=False))
+        except Timeout:
+            raise busy from None
+        # Its last holder may have removed the file meanwhile, and a lock on that one keeps nobody out.
+        if not (path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())):
+            raise busy
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                path.unlink()

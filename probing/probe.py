@@ -15,11 +15,16 @@ from pydantic import JsonValue
 from probing.dataset import Site
 from probing.errors import Refusal
 from probing.files import atomic_file
+from probing.outputs import Destination, Recognise, json_with
 from probing.report import Best, Verdict
 from probing.settings import Pooling, ProbeSettings, Record
 
 FORMAT_VERSION = 1
 CARD_FILE, TENSOR_FILE = "probe.json", "probe.safetensors"
+PROBE_FILES: dict[str, Recognise] = {
+    CARD_FILE: json_with("format_version", "tensors_sha256"),
+    TENSOR_FILE: lambda file: {"weights", "centre", "calibration"} <= {*safetensors.safe_open(file, "numpy").keys()},
+}
 DirectionKind = Literal["probe", "top_k", "l1", "mean_difference"]
 
 
@@ -98,14 +103,14 @@ class Probe:
         return float(self.probabilities(pooled(vectors, settings.pooling))) if len(vectors) else None
 
     def save(self, folder: str | Path) -> None:
-        _check_destination(folder := Path(folder), self.card.label)
+        """It may replace an older probe for its label, and nothing else."""
         tensors = safetensors.numpy.save({name: np.ascontiguousarray(value) for name, value in self.tensors.items()})
         header = {"format_version": FORMAT_VERSION, "tensors_sha256": hashlib.sha256(tensors).hexdigest()}
-        # Both are written before either is put in place, so a full disk leaves an older probe whole.
-        with atomic_file(folder / CARD_FILE) as card_file, atomic_file(folder / TENSOR_FILE) as tensor_file:
-            card_file.write(json.dumps(header | self.card.model_dump(), indent=2).encode())
-            card_file.flush()
-            tensor_file.write(tensors)
+        card = json.dumps(header | self.card.model_dump(), indent=2).encode()
+        with probe_destination(folder, self.card.label).replacing() as stage:
+            for name, content in {CARD_FILE: card, TENSOR_FILE: tensors}.items():
+                with atomic_file(stage / name) as file:
+                    file.write(content)
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -129,12 +134,11 @@ def direction_key(kind: DirectionKind) -> str:
     return "direction" if kind == "probe" else f"direction_{kind}"
 
 
-def _check_destination(folder: Path, label: str) -> None:
-    """A probe may replace an older one for its label, and nothing else."""
-    if folder.is_file():
-        raise Refusal(f"{folder} is a file, and a probe is saved as a folder.")
-    if (folder / CARD_FILE).exists() and (held := Probe.load(folder).card.label) != label:
-        raise Refusal(f"{folder} holds a probe for {held!r}. Save the one for {label!r} in another folder.")
+def probe_destination(folder: str | Path, label: str) -> Destination:
+    def is_card(file: Path) -> bool:
+        return PROBE_FILES[CARD_FILE](file) and json.loads(file.read_bytes())["label"] == label
+
+    return Destination(Path(folder), f"a probe for {label!r}", PROBE_FILES | {CARD_FILE: is_card})
 
 
 def pooled(vectors: np.ndarray, pooling: Pooling) -> np.ndarray:

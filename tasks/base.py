@@ -65,6 +65,10 @@ class Task(ABC, Generic[InstanceT]):
     @abstractmethod
     def grade(self, instance: InstanceT, submission: Submission) -> Labels: ...
 
+    def pinned(self) -> dict[str, JsonValue]:
+        """Settings that give the same instances later, such as a dataset's commit. A run records and reuses them."""
+        return {}
+
     def prepare(self, instances: Sequence[InstanceT]) -> None:
         """Check, before the model loads, that these instances can run."""
 

@@ -144,13 +144,13 @@ def _parse_json(where: str, text: str) -> Any:
         raise UserError(f"{where}: not valid JSON: {error}") from error
 
 
-def _numbered(rows: Iterable[Any]) -> Located:
+def numbered(rows: Iterable[Any]) -> Located:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def _json_rows(path: Path, text: str) -> Located:
     if text.lstrip().startswith("["):
-        yield from _numbered(_parse_json(str(path), text))
+        yield from numbered(_parse_json(str(path), text))
     elif text.lstrip().partition("\n")[0].strip() == "{":
         yield "row 1", _parse_json(str(path), text)
     else:
@@ -212,6 +212,6 @@ def _parquet_rows(path: Path, data: bytes) -> Located:
 
     try:
         batches = pq.ParquetFile(pa.BufferReader(data)).iter_batches(batch_size=1024)
-        yield from _numbered(row for batch in batches for row in batch.to_pylist())
+        yield from numbered(row for batch in batches for row in batch.to_pylist())
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path}: not a readable parquet file: {error}") from error

@@ -92,7 +92,7 @@ def test_a_run_opens_whole_and_is_sound(study, name, kind):
     run.write_manifest(run.manifest)
     written = json.loads((run.path / "manifest.json").read_text())
     assert written["settings"].items() >= stored["settings"].items()
-    assert written | {"settings": None} == stored | {"settings": None}
+    assert (written | {"settings": None}).items() >= (stored | {"settings": None}).items()
     assert run.manifest.kind is kind and [run.whole_trace(id).id for id in run.ids()] == list(run.manifest.plan)
     audit = audit_run(name, harness.AuditSettings(sample=2, device="cpu"))
     assert audit.sound and audit.recomputed_traces

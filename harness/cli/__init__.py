@@ -2,11 +2,15 @@
 
 import atexit
 import gc
+import os
+import threading
 
 import typer
 
 from harness.cli import claims, guard, probe, replay, report, run, stored
-from harness.cli.common import Command
+from harness.cli.common import INTERRUPTED, Command
+
+EXIT_SECONDS = 5
 
 app = typer.Typer(
     help="Agent rollouts with residual capture, audited labels and probes.",
@@ -36,4 +40,12 @@ def main() -> None:
     # load and once more at exit, would take two fifths of a short command's time.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
-    app()
+    try:
+        app()
+    except SystemExit as end:
+        if end.code == INTERRUPTED:
+            # Python would wait for ever for a thread pool of a hung tool's own.
+            last_resort = threading.Timer(EXIT_SECONDS, os._exit, [INTERRUPTED])
+            last_resort.daemon = True
+            last_resort.start()
+        raise

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from enum import Enum
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, TextIO, get_args, get_origin
 
 import typer
 from pydantic import BaseModel
@@ -17,6 +18,7 @@ from pydantic.fields import FieldInfo
 
 from agents.errors import InfrastructureError, UserError
 from harness.common.records import bare_type, validated
+from harness.common.secrets import redacted
 from tasks.rows import read_toml
 
 Command = Callable[..., None]
@@ -25,6 +27,7 @@ ConfigOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Setting
 RunArgument = Annotated[Path, typer.Argument(help="A run's folder.")]
 OutOption = Annotated[Path, typer.Option(metavar="RUN", help="The run's folder: new, empty, or one to resume.")]
 LOG_INTERVAL_SECONDS = 10
+INTERRUPTED = 130
 
 
 class Output(NamedTuple):
@@ -35,7 +38,7 @@ class Output(NamedTuple):
 
 
 def command(
-    counting: str = "", failed: Callable[[Any], object] = lambda result: False
+    counting: str = "", failed: Callable[[Any], object] = lambda result: False, resumes: str | None = None
 ) -> Callable[[Callable], Command]:
     """Make a command of a function that returns what is to be printed. It exits 1 if that has `failed`.
 
@@ -53,7 +56,7 @@ def command(
 
         _replace_parameter(printing, "progress", {"as_json": JsonFlag}, default=False)
         record = printing.__annotations__.get("settings")
-        return reporting_errors(with_settings(record)(printing) if record else printing)
+        return reporting_errors(with_settings(record, resumes)(printing) if record else printing)
 
     return decorate
 
@@ -71,10 +74,11 @@ def _replace_parameter(function: Any, name: str, added: dict[str, Any], default:
     function.__annotations__ = {p.name: p.annotation for p in parameters}
 
 
-def with_settings(record: type[BaseModel]) -> Callable[[Command], Command]:
+def with_settings(record: type[BaseModel], resumes: str | None = None) -> Callable[[Command], Command]:
     """Turn a command's `settings` parameter into `--config` and one flag per field of `record`.
 
-    A field's description is its help. A tuple is given as `a,b`, a dict as repeated `KEY=VALUE`.
+    A field's description is its help. A tuple is given as `a,b`, a dict as repeated `KEY=VALUE`. `resumes` is the
+    run inside `--out`, or ".", that gives the settings which the user does not.
     """
 
     def decorate(command: Command) -> Command:
@@ -84,6 +88,11 @@ def with_settings(record: type[BaseModel]) -> Callable[[Command], Command]:
             for name in record.model_fields:
                 if (flag := arguments.pop(name)) is not None:
                     values[name] = _merge_pairs(flag, values.get(name)) if isinstance(flag, list) else flag
+            if resumes is not None:
+                from harness.runs.resuming import with_recorded
+                from harness.runs.store import Run
+
+                values = with_recorded(record, values, Run(arguments["out"] / resumes))
             command(settings=validated(record, values, "settings"), **arguments)
 
         flags = {"config": ConfigOption} | {name: _flag(name, field) for name, field in record.model_fields.items()}
@@ -123,9 +132,17 @@ def printable(text: str) -> str:
 def print_result(result: BaseModel | Output, as_json: bool) -> None:
     """Print on stdout, as JSON or as text. A record's text is its own `str`."""
     if isinstance(result, Output):
-        print(json.dumps(result.json, indent=2) if as_json else printable(result.text))
+        say(json.dumps(result.json, indent=2) if as_json else printable(result.text), sys.stdout)
     else:
-        print(result.model_dump_json(indent=2, ensure_ascii=True) if as_json else printable(str(result)))
+        say(result.model_dump_json(indent=2, ensure_ascii=True) if as_json else printable(str(result)), sys.stdout)
+
+
+def say(text: str, stream: TextIO) -> None:
+    """A reader that has had enough, as `head` does, is no error and stops no work."""
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextmanager
@@ -145,7 +162,7 @@ def progress(description: str) -> Iterator[Callable[[int, int], None]]:
             bar.update(task, completed=done, total=total)
             if not console.is_terminal and (done == total or time.monotonic() - logged > LOG_INTERVAL_SECONDS):
                 logged = time.monotonic()
-                print(f"{description}: {done}/{total}", file=sys.stderr)
+                say(f"{description}: {done}/{total}", sys.stderr)
 
         yield update
 
@@ -155,17 +172,23 @@ def reporting_errors(command: Command) -> Command:
 
     @wraps(command)
     def guarded(**arguments: Any) -> None:
+        from harness.common.concurrency import on_interrupt
         from probing.errors import Refusal
 
         try:
-            return command(**arguments)
+            with on_interrupt():
+                return command(**arguments)
         except (UserError, Refusal, FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
             message, code = f"error: {error}", 2
         except (InfrastructureError, OSError) as error:
             message, code = f"error: {error}", 1
+        except MemoryError:
+            message, code = "error: out of memory", 1
+        except SystemExit as error:
+            message, code = f"error: the task's own code called sys.exit({error.code!r}) before the work was done", 1
         except KeyboardInterrupt:
-            message, code = "Interrupted. What was stored is kept.", 130
-        print(printable(message), file=sys.stderr)
+            message, code = "Interrupted. What was stored is kept.", INTERRUPTED
+        say(printable(redacted(message)), sys.stderr)
         raise typer.Exit(code)
 
     return guarded

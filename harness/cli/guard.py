@@ -1,5 +1,6 @@
 """Commands of the guard and the memory study."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ from pydantic import BaseModel
 
 import harness
 from agents.errors import UserError
-from harness.cli.common import Output, command
+from harness.cli.common import Output, command, say
 from harness.common.arguments import Progress
 from harness.engine.settings import WeightSettings
 from harness.studies.settings import AssessSettings, GuardSettings, MemoryStudySettings
@@ -29,9 +30,7 @@ def assess(
     """Say skip, escalate or proceed of each conversation. This detects only; it does not steer."""
     found = harness.assess_prompts(probes, prompts, settings, progress)
     if unscored := sum(assessment.score is None for assessment in found):
-        typer.echo(
-            f"{unscored} prompts have no score: the position that the probe reads does not occur in them.", err=True
-        )
+        say(f"{unscored} prompts have no score: the position that the probe reads does not occur in them.", sys.stderr)
     lines = (f"{n:>5}  {'-' if a.score is None else f'{a.score:.3f}':>5}  {a.action}" for n, a in enumerate(found, 1))
     return Output([assessment.model_dump() for assessment in found], "\n".join(lines))
 
@@ -54,7 +53,7 @@ def refit(
             raise UserError(f"--run takes NAME=RUN, where NAME is the probe's label; got {pair!r}")
         runs.setdefault(name, []).append(path)
     refitted = harness.refit_guard(probes, out, settings, runs, progress).probes
-    typer.echo(f"Saved in {out}", err=True)
+    say(f"Saved in {out}", sys.stderr)
     cards = {name: probe.card.model_dump(include={"verdict", "reason", "metrics"}) for name, probe in refitted.items()}
     return Output(cards, "\n".join(f"{name}: {card['verdict']}. {card['reason']}" for name, card in cards.items()))
 
@@ -70,7 +69,7 @@ def guard(
     return harness.tune_guard(probes, run, out, settings)
 
 
-@command("Prompts")
+@command("Prompts", resumes="pool")
 def memory_study(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The study's folder: new, empty, or one to resume.")],
     settings: MemoryStudySettings,

@@ -1,5 +1,6 @@
 """`rollprobe probe`: sweep a dataset for a label, or score a saved probe on it."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ import typer
 import harness
 import probing
 from agents.errors import UserError
-from harness.cli.common import JsonFlag, print_result, progress, reporting_errors, with_settings
+from harness.cli.common import JsonFlag, print_result, progress, reporting_errors, say, with_settings
 from probing.settings import ProbeSettings
 
 
@@ -31,6 +32,10 @@ def probe(
         trained, dataset = probing.Probe.load(saved), harness.load_dataset(datasets)
         print_result(probing.evaluate(trained, dataset, settings.label, settings.threshold), as_json)
         return
+    if out and settings.label:
+        from harness.studies.probes import analysis_destination
+
+        analysis_destination(out, settings.label).earlier()
     dataset = harness.load_dataset(datasets)
     with progress("Sites and permutations") as update:
         report = probing.analyse(dataset, settings, update)
@@ -38,6 +43,6 @@ def probe(
     print_result(report, as_json)
     if out:
         trained = harness.save_probe(dataset, report, datasets, out)
-        typer.echo(f"Saved the probe ({report.verdict}) in {out}", err=True)
+        say(f"Saved the probe ({report.verdict}) in {out}", sys.stderr)
         if not trained.card.canaries:
-            typer.echo("It has no canaries, so it cannot guard: no traces.parquet is beside the data.", err=True)
+            say("It has no canaries, so it cannot guard: no traces.parquet is beside the data.", sys.stderr)

@@ -13,7 +13,7 @@ from harness.runs.replay_settings import ReplaySettings
 from harness.steering.causal.settings import CausalSettings
 
 
-@command("Arms", failed=has_errors)
+@command("Arms", failed=has_errors, resumes=".")
 def replay(run: RunArgument, out: OutOption, settings: ReplaySettings, progress: Progress) -> BaseModel:
     """Fork a run's traces, steer them, and store the arms as a run.
 
@@ -22,7 +22,7 @@ def replay(run: RunArgument, out: OutOption, settings: ReplaySettings, progress:
     return harness.replay_run(run, out, settings, progress=progress)
 
 
-@command("Arms")
+@command("Arms", resumes="replay")
 def causal(
     run: RunArgument,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the result and its sweep. The same command resumes.")],

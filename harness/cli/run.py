@@ -13,7 +13,7 @@ from harness.common.arguments import Progress
 from harness.runs.settings import CaptureSettings, ImportSettings, RunSettings
 
 
-@command("Traces", failed=has_errors)
+@command("Traces", failed=has_errors, resumes=".")
 def run(
     name: Annotated[str, typer.Argument(metavar="TASK", help="hotpotqa, swebench-pro, or your own module:Class.")],
     out: OutOption,
@@ -27,7 +27,7 @@ def run(
     return harness.run_task(name, out, settings, progress)
 
 
-@command("Prompts", failed=has_errors)
+@command("Prompts", failed=has_errors, resumes=".")
 def capture(
     prompts: Annotated[
         Path, typer.Argument(help="Rows of {prompt or messages, label, group?, tools?}: JSON(L), CSV, parquet.")
@@ -46,7 +46,7 @@ def demo(progress: Progress, out: OutOption = Path("runs/demo")) -> BaseModel:
     return harness.run_demo(out, progress=progress)
 
 
-@command("Traces", failed=has_errors)
+@command("Traces", failed=has_errors, resumes=".")
 def import_(
     sources: Annotated[list[Path], typer.Argument(help="Files or folders: ATIF, mini-swe-agent or chat messages.")],
     out: OutOption,

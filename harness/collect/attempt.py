@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Protocol
 from agents.loop import AfterTurn, Episode
 from agents.seeds import trace_seed
 from agents.trace import Call, StopReason, ToolResult
-from harness.common.concurrency import call
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.settings import ModelSpec
-from harness.pipeline.environments import opened
+from harness.pipeline.environments import opened, submitted
 from harness.pipeline.work import Produced
 from harness.runs.activations import Activations
 from harness.runs.checkpoints import Save, SavedTurn, TurnRecord
@@ -103,7 +102,7 @@ async def roll_out(
 
                 trace = await episode.run(after_turn)
                 activations = Activations.of(sequence.captured, model.engine)
-            submission = await call(task.blocking, environment.submit, trace)
+            submission = await submitted(environment, trace, task.blocking)
     except Diverged as reason:
         logging.getLogger(__name__).warning("%s starts again: %s", job.id, reason)
         return await roll_out(model, task, job, settings, guard, (), save)

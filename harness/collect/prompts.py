@@ -21,6 +21,7 @@ from harness.pipeline.producer import Producer, collect_run
 from harness.pipeline.work import WorkerPool
 from harness.runs.manifest import Manifest, RunRequest
 from harness.runs.plan import PlannedTrace, trace_id
+from harness.runs.resuming import resumed
 from harness.runs.settings import CaptureSettings
 from harness.runs.stored import LabelSet, StoredTrace
 from harness.runs.summary import Summary
@@ -90,7 +91,7 @@ def capture_prompts(
     prompts: str | Path, out: str | Path, settings: CaptureSettings, progress: Progress = silent
 ) -> Summary:
     """Capture `last_prompt` for each row `{prompt or messages, label, group?, tools?}` of a file into the run `out`."""
-    return collect_run(out, Prompts(prompts, settings), progress)
+    return collect_run(out, Prompts(prompts, resumed(settings, out)), progress)
 
 
 class Prompts(Producer[StoredTrace]):

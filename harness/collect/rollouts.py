@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from agents.calling import returned
 from agents.errors import UserError
 from agents.trace import Call
 from harness.collect.attempt import GuardHook, Job, roll_out
@@ -69,7 +70,9 @@ class Rollouts(Producer[Job]):
 
 
 def _instances(task: Task, limit: int | None) -> list[Instance]:
-    instances = list(task.instances())[:limit]
+    instances = list(task.instances() or ())[:limit]
+    for instance in instances:
+        returned(instance, Instance, "among its instances, the task", "an Instance for each, from tasks.base")
     if not instances:
         raise UserError(f"{task_name(task)} has no instances with these settings")
     [(commonest, count)] = Counter(instance.id for instance in instances).most_common(1)

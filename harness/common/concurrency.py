@@ -1,17 +1,23 @@
 """Running many traces at once from plain code, and stopping them cleanly."""
 
 import asyncio
+import os
 import signal
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import FrameType
 from typing import Any, TypeVar
+
+from agents.calling import in_thread, is_in_call
 
 T = TypeVar("T")
 
 FAILURES_IN_A_ROW = 8
+GRACE_SECONDS = 10.0
+"""For each stage of cleaning up after an interrupt. Slurm kills 30 seconds after its SIGTERM."""
 
 
 @contextmanager
@@ -26,20 +32,46 @@ def on_interrupt(handler: Callable[[int, Any], Any] = signal.default_int_handler
             signal.signal(number, earlier)
 
 
-def run_to_completion(coroutine: Coroutine[Any, Any, T], threads: int) -> T:
-    """Like `asyncio.run`, but it works inside a notebook's running loop and does not wait for abandoned threads.
+@contextmanager
+def cleanup(close: Callable[[], None]) -> Iterator[None]:
+    """Call `close` however the block ends. After an interrupt it has `GRACE_SECONDS`, since it may hang too."""
+    patience = _interrupt_later()
+    try:
+        yield
+    except KeyboardInterrupt:
+        if threading.current_thread() is threading.main_thread():
+            patience.start()
+        raise
+    finally:
+        try:
+            close()
+        finally:
+            patience.cancel()
 
-    A first interrupt cancels the coroutine and raises `KeyboardInterrupt` once it has cleaned up; a second raises
-    at once. A thread still in a tool or a grader ends when its sandbox is closed, which the caller does next.
+
+def _interrupt_later() -> threading.Timer:
+    timer = threading.Timer(GRACE_SECONDS, os.kill, (os.getpid(), signal.SIGINT))
+    timer.daemon = True
+    return timer
+
+
+def run_to_completion(coroutine: Coroutine[Any, Any, T], _threads: int = 1) -> T:
+    """Like `asyncio.run`, but it works inside a notebook's running loop.
+
+    A first interrupt cancels the coroutine and raises `KeyboardInterrupt` once it has cleaned up; a second, or the
+    end of `GRACE_SECONDS`, raises at once. A thread that is still in a tool or a grader is left behind.
     """
-    loop = asyncio.new_event_loop()
-    loop.set_default_executor(ThreadPoolExecutor(threads, "rollprobe"))
+    loop, patience = asyncio.new_event_loop(), _interrupt_later()
     main = loop.create_task(coroutine)
 
-    def interrupt(*_: object) -> None:
-        if main.cancelling():
-            raise KeyboardInterrupt
-        loop.call_soon_threadsafe(main.cancel)
+    def interrupt(_number: int, frame: FrameType | None) -> None:
+        if not patience.ident:
+            patience.start()
+            # A tool that runs in the loop's own thread would keep a cancellation from ever arriving.
+            if not is_in_call(frame):
+                loop.call_soon_threadsafe(main.cancel)
+                return
+        raise KeyboardInterrupt
 
     def drive() -> T:
         try:
@@ -50,14 +82,17 @@ def run_to_completion(coroutine: Coroutine[Any, Any, T], threads: int) -> T:
             if left := asyncio.all_tasks(loop):
                 for task in left:
                     task.cancel()
-                loop.run_until_complete(asyncio.gather(*left, return_exceptions=True))
+                with suppress(KeyboardInterrupt):  # an exception is on its way out already
+                    loop.run_until_complete(asyncio.wait(left))
+            if main.done() and not main.cancelled():
+                main.exception()  # or asyncio would log it as never retrieved
             loop.close()
 
     with on_interrupt(interrupt):
-        if not _loop_is_running():
-            return drive()
-        with ThreadPoolExecutor(1) as own_thread:
-            return own_thread.submit(drive).result()
+        try:
+            return in_thread(drive).result() if _loop_is_running() else drive()
+        finally:
+            patience.cancel()
 
 
 def _loop_is_running() -> bool:
@@ -67,23 +102,13 @@ def _loop_is_running() -> bool:
         return False
 
 
-def call(blocking: bool, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-    """Start a task's function: in a thread if it may block, else here and now."""
-    loop = asyncio.get_running_loop()
-    if blocking:
-        return loop.run_in_executor(None, function, *arguments)
-    done: asyncio.Future[T] = loop.create_future()
-    done.set_result(function(*arguments))
-    return done
-
-
 async def write(function: Callable[..., None], *arguments: Any) -> None:
     """Write in a thread. A cancelled caller waits for it, so that nothing is written after a run's lock is gone."""
-    writing = call(True, function, *arguments)
+    writing = in_thread(partial(function, *arguments))
     try:
-        await asyncio.shield(writing)
+        await asyncio.wrap_future(writing)
     except asyncio.CancelledError:
-        await asyncio.gather(writing, return_exceptions=True)
+        writing.exception()
         raise
 
 

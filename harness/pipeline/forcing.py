@@ -58,4 +58,4 @@ def force_each(
             advance(next(done))
         return True
 
-    run_to_completion(work_through(range(engine.max_sequences), worker, engine.max_sequences), threads=1)
+    run_to_completion(work_through(range(engine.max_sequences), worker, engine.max_sequences))

@@ -1,16 +1,18 @@
 """Grading stored submissions and prediction files. Neither needs the model."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+import logging
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from agents.calling import call, returned
 from agents.errors import UserError
 from harness.common.arguments import Progress, silent
-from harness.common.concurrency import call, write
+from harness.common.concurrency import write
 from harness.common.records import as_json, digest
 from harness.pipeline.environments import prepared
 from harness.pipeline.retries import failing_one_trace, process
-from harness.runs.labels import checked_labels, trace_labels
+from harness.runs.labels import LabelShapes, checked_labels, trace_labels
 from harness.runs.settings import GradeSettings
 from harness.runs.store import Run
 from harness.runs.stored import StoredTrace
@@ -25,7 +27,11 @@ def grader_of(task: Task) -> Grader:
 
 
 def input_hash(task: Task, instance: Instance) -> str:
-    return digest([as_json(instance), task.messages(instance)])
+    messages = task.messages(instance)
+    if not (isinstance(messages, list | tuple) and all(isinstance(one, dict) and "role" in one for one in messages)):
+        wanted = 'a list such as [{"role": "user", "content": TEXT}]'
+        raise UserError(f"the task's messages returned {messages!r:.80}; it must return {wanted}")
+    return digest([as_json(instance), messages])
 
 
 def recorded_instances(run: Run, task: Task, instance_ids: Mapping[str, str]) -> dict[str, Instance]:
@@ -37,13 +43,39 @@ def recorded_instances(run: Run, task: Task, instance_ids: Mapping[str, str]) ->
     return {id: known[instance_id] for id, instance_id in instance_ids.items()}
 
 
-async def grade_trace(run: Run, grade: Grader, instance: Instance, stored: StoredTrace) -> None:
-    """Replace a trace's task labels. A grader that fails or defers leaves the old ones."""
-    with failing_one_trace("grading"):
-        graded = checked_labels(await grade(instance, stored.submission), stored.trace)
-    if graded:
+class Grading:
+    """Stores the labels that a grader gives to the traces `ids` of a locked run."""
+
+    def __init__(self, run: Run, ids: Collection[str]) -> None:
+        held = {id: labels for id in run.ids() if (labels := run.intact_labels(id))}
+        self._run, self._users_names = run, {name for labels in held.values() for name in labels.user}
+        self._shapes = LabelShapes(held[id].task for id in held.keys() - ids)
+
+    async def grade(self, grader: Grader, instance: Instance, stored: StoredTrace) -> None:
+        """Replace a trace's task labels. A grader that fails or defers leaves the old ones."""
+        run, wanted = self._run, 'a dict of labels, such as {"correct": True}, or {} to defer'
+        with failing_one_trace("grading"):
+            given = returned(await grader(instance, stored.submission), Mapping, "the task's grade", wanted)
+            self._shapes.add(graded := checked_labels(given, stored.trace))
+        if not graded:
+            return
+        if taken := self._users_names & graded.keys():
+            self._rename(taken)
         update = {"trace": trace_labels(stored.trace, run.manifest.can_think), "task": graded}
-        await write(run.write_labels, stored.id, run.labels(stored.id).model_copy(update=update))
+        labels = run.labels(stored.id).model_copy(update=update)
+        if self._users_names:
+            run.write_labels(stored.id, labels)  # from a thread, it could undo a renaming that comes meanwhile
+        else:
+            await write(run.write_labels, stored.id, labels)
+
+    def _rename(self, names: set[str]) -> None:
+        """A user's label can take a grader's name while grading is deferred."""
+        for id in self._run.ids():
+            if (renamed := (labels := self._run.labels(id)).giving_way_to(names)) is not labels:
+                self._run.write_labels(id, renamed)
+        self._users_names -= names
+        for name in sorted(names):
+            logging.getLogger(__name__).warning("the grader gives the label %s, so yours is now %s_user", name, name)
 
 
 def ungraded(run: Run, ids: Iterable[str]) -> list[str]:
@@ -56,9 +88,10 @@ def grade_stored(run: Run, task: Task, instances: Mapping[str, Instance], width:
     """Grade the stored traces whose ids are the keys of `instances`, in this process."""
 
     async def work(id: str) -> None:
-        await grade_trace(run, grader_of(task), instances[id], run.trace(id))
+        await grading.grade(grader_of(task), instances[id], run.trace(id))
 
     if instances:
+        grading = Grading(run, instances.keys())
         with prepared(task, list(instances.values())):
             process(run, list(instances), work, width, progress)
 

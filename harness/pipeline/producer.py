@@ -17,11 +17,12 @@ from typing import Generic
 from agents.errors import UserError
 from harness.common.arguments import Progress
 from harness.common.concurrency import on_interrupt, write
-from harness.pipeline.grading import grade_stored, grade_trace, ungraded
+from harness.engine.loaded_model import check_same_model
+from harness.pipeline.grading import Grading, grade_stored, ungraded
 from harness.pipeline.retries import failing_one_trace, process
 from harness.pipeline.work import Order, SharedModel, Work, WorkerPool, local_worker
 from harness.runs.activations import Activations
-from harness.runs.checkpoints import Checkpoint
+from harness.runs.checkpoints import Checkpoint, update_manifest
 from harness.runs.labels import first_labels
 from harness.runs.manifest import Kind, Manifest, RunRequest
 from harness.runs.settings import GradeSettings, WorkerSettings
@@ -77,7 +78,10 @@ def collect_run(out: str | Path, producer: Producer[Order], progress: Progress, 
 
 
 def fill_run(run: Run, producer: Producer[Order], progress: Progress, load: SharedModel = None) -> None:
-    """Make and grade what a locked run lacks of the producer's plan. If nothing is to be made, no model is loaded."""
+    """Make and grade what a locked run lacks of the producer's plan.
+
+    If nothing is to be made, no model is loaded, unless that alone can show that a moved model is the run's.
+    """
     run.check_resumable(producer.request)
     whole = _resume(run, producer) if run.has_traces else set()
     to_make, task = [id for id in producer.request.plan if id not in whole], producer.work.task
@@ -88,11 +92,13 @@ def fill_run(run: Run, producer: Producer[Order], progress: Progress, load: Shar
         with start_workers(work, producer.settings, load) as workers:
             manifest = producer.admit(to_make, workers)
             run.check_resumable(manifest)
-            run.write_manifest(manifest)
+            update_manifest(run, manifest)
             _set_aside(run, [id for id in run.ids() if id not in whole], "traces", "activations", "labels")
             ids = [id for id in to_make if id in manifest.plan] + to_grade
             _produce(run, producer, workers, ids, instances, progress)
-    elif task:
+        return
+    _follow_moves(run, producer, load)
+    if task:
         grade_stored(run, task, instances, GradeSettings().concurrency, progress)
 
 
@@ -109,6 +115,18 @@ def start_workers(work: Work[Order], settings: WorkerSettings, load: SharedModel
 
     with on_interrupt(), on_ray(work, settings) as pool:
         yield pool
+
+
+def _follow_moves(run: Run, producer: Producer[Order], load: SharedModel) -> None:
+    """Record where a finished run's model and data are now, so that later commands find them."""
+    moved, named = run.manifest.with_paths_of(producer.request), producer.request.settings
+    if producer.request.names_another_model(moved):
+        with start_workers(producer.work, producer.settings, load) as workers:
+            check_same_model(run.path, moved.environment, named.model, workers.info.environment)
+            settings = moved.settings.model_copy(update={"model": named.model, "revision": named.revision})
+            moved = moved.model_copy(update={"settings": settings, "revision": workers.info.revision})
+    if moved != run.manifest:
+        run.write_manifest(moved)
 
 
 def _resume(run: Run, producer: Producer[Order]) -> set[str]:
@@ -164,8 +182,9 @@ def _produce(
         stored = run.trace(id) if run.file("traces", id).exists() else await make(id)
         run.remove("unfinished", id)
         if id in instances and stored.ended:
-            await grade_trace(run, partial(workers.grade, producer.key(id)), instances[id], stored)
+            await grading.grade(partial(workers.grade, producer.key(id)), instances[id], stored)
 
+    grading = Grading(run, ids)
     with timed(run) if producer.timed else nullcontext(lambda turns: None) as count:
         # A trace being written or graded has given its place to the next.
         process(run, ids, finish, 2 * workers.room + producer.backlog, progress)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from agents.errors import InfrastructureError, Overflow, UserError
 from harness.common.arguments import Progress
 from harness.common.concurrency import run_to_completion, work_through, write
+from harness.common.secrets import redacted
 from harness.runs.checkpoints import DiskFailed
 from harness.runs.store import Run
 from harness.runs.stored import Failure, Stage
@@ -41,7 +42,7 @@ async def _retrying(work: Callable[[str], Awaitable[None]], id: str) -> None:
         except TraceFailed as failed:
             if isinstance(failed.__cause__, UserError | Overflow):
                 raise  # the same input would only fail the same way
-            logging.getLogger(__name__).warning("retrying %s: %.300r", id, failed.__cause__)
+            logging.getLogger(__name__).warning("retrying %s: %.300s", id, redacted(repr(failed.__cause__)))
         await asyncio.sleep(pause)
     return await work(id)
 
@@ -56,7 +57,8 @@ def process(
     # Earlier failures go last, where they cannot use up the patience meant for a run that fails everywhere.
     failed_before = set(run.ids("errors"))
     total = len(run.manifest.plan)
-    done, errors = total - len(ids), []
+    done = total - len(ids)
+    errors: list[tuple[str, str, bool]] = []
 
     async def attempt(id: str) -> bool:
         try:
@@ -67,7 +69,9 @@ def process(
             message = str(error) if known else f"{type(error).__name__}: {error}"
             failure = Failure(stage=failed.stage, message=message, traceback="".join(traceback.format_exception(error)))
             await write(run.write_failure, id, failure)
-            errors.append((id, message, isinstance(error, UserError)))
+            if isinstance(error, UserError) and not any(users_fault for *_, users_fault in errors):
+                logging.getLogger(__name__).warning("%s failed: %.500s", id, failure.message)
+            errors.append((id, failure.message, isinstance(error, UserError)))
             return False
         else:
             run.remove("errors", id)
@@ -82,8 +86,7 @@ def process(
 
     progress(done, total)
     ordered = sorted(ids, key=failed_before.__contains__)
-    # Each trace waits on one thread at a time, or on two while it is cancelled, so none queues behind another.
-    untried = run_to_completion(work_through(ordered, counted, width), threads=2 * width + 1)
+    untried = run_to_completion(work_through(ordered, counted, width))
     if errors and (untried or not run.ids()):
         id, message, users_fault = errors[-1]
         raise (UserError if users_fault else InfrastructureError)(

@@ -115,5 +115,5 @@ class LocalWorker(WorkerPool[Order]):
 @contextmanager
 def local_worker(work: Work[Order], load: SharedModel = None) -> Iterator[LocalWorker[Order]]:
     """The task is prepared first, so that it can refuse before the model loads."""
-    with prepared(work.task, work.instances) if work.task else nullcontext(), closing(work):
+    with prepared(work.task, work.instances) if work.task and work.instances else nullcontext(), closing(work):
         yield LocalWorker(work, (load or work.load)())

@@ -31,6 +31,7 @@ from harness.steering.causal.experiment import SWEEP_FOLDER
 from harness.steering.causal.result import CausalResult
 from harness.studies.probes import load_analysis
 from probing.files import atomic_file
+from probing.outputs import Destination
 from probing.probe import Probe
 
 TEXT_BUDGET = 30_000_000
@@ -52,7 +53,7 @@ class WrittenReport(Record):
 def write_report(paths: OneOrMorePaths, out: str | Path, settings: ReportSettings | None = None) -> WrittenReport:
     """Write one offline page for the runs, probes, causal results and ledgers at or under `paths`."""
     settings, out = settings or ReportSettings(), Path(out)
-    _check_destination(out)
+    (destination := _destination(out)).earlier()
     sources = find_sources(as_list(paths))
     runs = {source.name: Run(source.folder) for source in sources if source.kind == "run"}
     probes = {source.name: Probe.load(source.folder) for source in sources if source.kind == "probe"}
@@ -63,24 +64,26 @@ def write_report(paths: OneOrMorePaths, out: str | Path, settings: ReportSetting
         for (name, run), limit in zip(runs.items(), limits, strict=True)
         if limit
     ]
-    with atomic_file(out) as file:
+    with destination.replacing() as stage, atomic_file(stage / out.resolve().name) as file:
         # A lone surrogate becomes its JSON escape.
         file.writelines(part.encode(errors="backslashreplace") for part in _page(sections, browsers))
     return WrittenReport(
         path=str(out.resolve()),
         sections=tuple(section.name for section in sections),
         traces=sum(limits),
-        figures=tuple(_save_figures(sections, settings)),
+        figures=_save_figures(sections, settings),
     )
 
 
-def _check_destination(out: Path) -> None:
+def _destination(out: Path) -> Destination:
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"the report is one file, whose name ends in .html; {out} is not")
-    if out.exists():
-        with out.open("rb") as file:
-            if (head := file.read(500)) and SIGNATURE not in head:
-                raise UserError(f"{out} exists and is not a report; choose another --out")
+    return Destination.of_file(out, "a report", _is_report, UserError)
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return SIGNATURE in file.read(500)
 
 
 def _sections(sources: Sequence[ResultFolder], runs: dict[str, Run], probes: dict[str, Probe]) -> Iterator[Section]:
@@ -143,13 +146,16 @@ def _hash(source: str) -> str:
     return f"sha256-{b64encode(hashlib.sha256(source.encode()).digest()).decode()}"
 
 
-def _save_figures(sections: Sequence[Section], settings: ReportSettings) -> Iterator[str]:
-    if settings.figures is None:
-        return
+def _save_figures(sections: Sequence[Section], settings: ReportSettings) -> tuple[str, ...]:
+    charts = {}
     for number, section in enumerate(sections, 1):
         for place, chart in enumerate(section.charts, 1):
             name = re.sub(r"[^a-z0-9]+", "-", f"{section.name[-60:]} {chart.title[:60]}".lower()).strip("-")
-            path = settings.figures / f"{number}.{place}-{name}.{settings.figure_format}"
-            with atomic_file(path, durable=False) as file:
-                file.write(render(chart, settings.figure_format))
-            yield str(path)
+            charts[f"{number}.{place}-{name}.{settings.figure_format}"] = chart
+    if settings.figures is None or not charts:
+        return ()
+    drawn = dict.fromkeys(charts, lambda file: b"Matplotlib" in file.read_bytes())
+    with Destination(settings.figures, "a figure", drawn, UserError).replacing() as stage:
+        for name, chart in charts.items():
+            (stage / name).write_bytes(render(chart, settings.figure_format))
+    return tuple(str(settings.figures / name) for name in charts)

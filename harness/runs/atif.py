@@ -7,7 +7,7 @@ from agents.trace import Message, Turn
 from harness.runs.manifest import Manifest
 from harness.runs.stored import LabelSet, StoredTrace
 
-SCHEMA_VERSION = "ATIF-v1.6"
+SCHEMA_VERSION, AGENT_NAME = "ATIF-v1.6", "rollprobe"
 SOURCES = {"system": "system", "assistant": "agent"}
 
 
@@ -23,7 +23,7 @@ def trajectory(manifest: Manifest, stored: StoredTrace, labels: LabelSet) -> dic
         "schema_version": SCHEMA_VERSION,
         "session_id": stored.id,
         "agent": {
-            "name": "rollprobe",
+            "name": AGENT_NAME,
             "version": manifest.rollprobe_version,
             "model_name": manifest.settings.model,
             "tool_definitions": [{"type": "function", "function": schema} for schema in stored.tools],

@@ -11,6 +11,7 @@ import numpy as np
 
 from agents.trace import Mark, Record, Turn
 from harness.common.records import digest
+from harness.runs.manifest import Manifest
 from harness.runs.store import Run
 from harness.runs.stored import GuardScore
 
@@ -59,10 +60,12 @@ class Checkpoint:
         return self.run.file("unfinished", self.trace_id)
 
     @cached_property
-    def _identity(self) -> bytes:
+    def identity(self) -> bytes:
         """Part of every checksum, so that turns made under other settings or weights read as none."""
         manifest = self.run.manifest
-        made_under = [manifest.format_version, manifest.fixed(), manifest.environment, manifest.plan[self.trace_id]]
+        # Settings as they were written, so that a version with more of them still reads the turns.
+        settings = {name: value for name, value in manifest.fixed().items() if name not in manifest.unwritten()}
+        made_under = [manifest.format_version, settings, manifest.environment, manifest.plan[self.trace_id]]
         return digest([self.trace_id, made_under]).encode()
 
     def recover(self) -> list[SavedTurn]:
@@ -93,4 +96,16 @@ class Checkpoint:
             raise DiskFailed(error.errno, error.strerror, str(self.path)) from error
 
     def _header(self, entry: bytes) -> bytes:
-        return len(entry).to_bytes(LENGTH_BYTES) + hashlib.sha256(self._identity + entry).digest()
+        return len(entry).to_bytes(LENGTH_BYTES) + hashlib.sha256(self.identity + entry).digest()
+
+
+def update_manifest(run: Run, manifest: Manifest) -> None:
+    """Write it. If it differs only in names, such as paths, the turns that were saved under the old one stay valid."""
+    same = run.exists and not manifest.conflicts(run.manifest)
+    ids = [id for id in run.ids("unfinished") if manifest.plan.get(id) == run.manifest.plan[id]] if same else []
+    earlier = [(Checkpoint(run, id).identity, Checkpoint(run, id).recover()) for id in ids]
+    run.write_manifest(manifest)
+    for id, (identity, turns) in zip(ids, earlier, strict=True):
+        if (checkpoint := Checkpoint(run, id)).identity != identity:
+            for turn in turns:
+                checkpoint.save(turn)

@@ -9,13 +9,13 @@ import pyarrow as pa
 
 from agents.errors import UserError
 from harness.common.arguments import OneOrMorePaths, as_paths
-from harness.runs.labels import label_at
+from harness.runs.labels import LabelShapes, label_at
 from harness.runs.manifest import Kind
 from harness.runs.store import Run
 from harness.runs.stored import LabelValue
 from probing.dataset import COLUMNS, LABEL_PREFIX, ActivationDataset
 
-ACTIVATIONS_FILE = "activations.parquet"
+ACTIVATIONS_FILE, TRACES_FILE = "activations.parquet", "traces.parquet"
 
 
 def load_dataset(paths: OneOrMorePaths) -> ActivationDataset:
@@ -37,9 +37,9 @@ def _open(path: Path) -> ActivationDataset:
     return ActivationDataset.read_parquet(file)
 
 
-def run_dataset(run: Run) -> ActivationDataset:
-    """One row for each mark of each trace at each layer."""
-    ids, layers, width = run.ids(), run.manifest.layers, run.manifest.width
+def run_dataset(run: Run, ids: Sequence[str] = ()) -> ActivationDataset:
+    """One row for each mark of each trace at each layer. By default, of all traces."""
+    ids, layers, width = ids or run.ids(), run.manifest.layers, run.manifest.width
     marks, labels, owners = [], [], []
     for number, stored in enumerate(map(run.trace, ids)):
         merged = run.labels(stored.id).merged
@@ -71,6 +71,7 @@ def run_dataset(run: Run) -> ActivationDataset:
 def label_columns(rows: Sequence[Mapping[str, LabelValue | tuple[LabelValue, ...]]]) -> dict[str, pa.Array]:
     """A `label_<name>` column for every label of any row: boolean if all its values are, else float."""
     columns = {}
+    LabelShapes(rows)
     for name in sorted({name for row in rows for name in row}):
         values = [row.get(name) for row in rows]
         flat = (item for value in values for item in (value if isinstance(value, tuple) else (value,)))

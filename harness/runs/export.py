@@ -1,13 +1,18 @@
 """A run in the formats that other tools read."""
 
+import glob
+import json
 from pathlib import Path
 
 from agents.errors import UserError
 from agents.trace import Record
+from harness.common.contents import contents_hash
 from harness.common.records import write_json
-from harness.runs.atif import trajectory
+from harness.runs.atif import AGENT_NAME, trajectory
 from harness.runs.settings import ExportFormat, RunSettings
 from harness.runs.store import MANIFEST, PARTS, Run
+from harness.runs.timings import TIMINGS_FILE
+from probing.outputs import Destination
 from tasks.base import Task
 
 
@@ -39,12 +44,12 @@ def export_run(
         raise UserError(f"{run.path} holds no traces")
     if format == ExportFormat.PREDICTIONS:
         run.refuse_replay("and a predictions file holds one answer an instance, not one for each arm; use parquet")
-    _check_destination(run, out, is_file=format == ExportFormat.PREDICTIONS)
+    _check_outside_runs(out)
     count, absent = len(ids), len(run.manifest.plan) - len(ids)
     if format == ExportFormat.PARQUET:
         from harness.runs.parquet import write_tables  # the other formats start sooner without pyarrow
 
-        write_tables(run, out)
+        write_tables(run, ids, out)
     elif format == ExportFormat.ATIF:
         _write_atif(run, ids, out)
     else:
@@ -53,23 +58,20 @@ def export_run(
     return Export(out=str(out), traces=count, absent=absent)
 
 
-def _check_destination(run: Run, out: Path, is_file: bool) -> None:
-    if out.exists() and out.is_dir() == is_file:
-        found, wanted = ("folder", "file") if is_file else ("file", "folder")
-        raise UserError(f"{out} is a {found}, and this format is written as a {wanted}")
-    target = out.resolve()
-    for inner in (target, *target.parents):
-        if inner.name in (MANIFEST, *PARTS) and Run(inner.parent).exists:
+def _check_outside_runs(out: Path) -> None:
+    """A run would read a new file under one of these names as its own."""
+    for inner in (out.resolve(), *out.resolve().parents):
+        if inner.name in (MANIFEST, TIMINGS_FILE, *PARTS) and Run(inner.parent).exists:
             raise UserError(f"{out} is part of the run {inner.parent}; export somewhere else")
-    if str(target) in run.manifest.task_settings.values():
-        raise UserError(f"{out} is this run's data; export somewhere else")
 
 
 def _write_atif(run: Run, ids: list[str], out: Path) -> None:
-    if others := {file.stem for file in out.glob("*.json")} - set(ids):
-        raise UserError(f"{out} holds other JSON files, such as {min(others)}.json; choose an empty folder")
-    for stored in map(run.trace, ids):
-        write_json(out / f"{stored.id}.json", trajectory(run.manifest, stored, run.labels(stored.id).merged))
+    def is_ours(file: Path) -> bool:
+        return file.stem in run.manifest.plan and json.loads(file.read_bytes())["agent"]["name"] == AGENT_NAME
+
+    with Destination(out, "this run's ATIF", {"*.json": is_ours}, UserError).replacing() as stage:
+        for stored in map(run.trace, ids):
+            write_json(stage / f"{stored.id}.json", trajectory(run.manifest, stored, run.labels(stored.id).merged))
 
 
 def _write_predictions(run: Run, task: Task, attempt: int | None, out: Path) -> int:
@@ -83,5 +85,19 @@ def _write_predictions(run: Run, task: Task, attempt: int | None, out: Path) -> 
     submissions = {s.instance_id: s.submission for s in ended if s.attempt == (attempt or 0)}
     if not submissions:
         raise UserError(f"the run has no finished trace of attempt {attempt or 0}; attempts count from 0")
-    write_json(out, task.predictions(submissions))
+    with _predictions_destination(out := out.resolve()).replacing() as stage:
+        write_json(stage / out.name, task.predictions(submissions))
+        _receipt(stage / out.name).write_text(contents_hash(stage / out.name))
     return len(submissions)
+
+
+def _predictions_destination(out: Path) -> Destination:
+    """A benchmark's own format has no place for our name, so a hidden file beside it holds its hash."""
+    is_ours = Destination.of_file(
+        out, "a predictions file", lambda file: _receipt(file).read_text() == contents_hash(file), UserError
+    )
+    return is_ours.plus({glob.escape(_receipt(out).name): lambda _: True})
+
+
+def _receipt(file: Path) -> Path:
+    return file.with_name(f".{file.name}.rollprobe")

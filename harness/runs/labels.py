@@ -1,7 +1,7 @@
 """Labels that follow from a trace alone, and labels from a user's function."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -71,6 +71,24 @@ def _closed(turn: Turn) -> bool | None:
     return None if turn.truncated and not turn.reasoning_closed else turn.reasoning_closed
 
 
+class LabelShapes:
+    """Refuses a label that is a list for some traces of a run and a single value for others."""
+
+    def __init__(self, held: Iterable[Mapping[str, Any]] = ()) -> None:
+        self._is_list: dict[str, bool] = {}
+        for labels in held:
+            self.add(labels)
+
+    def add(self, labels: Mapping[str, Any]) -> None:
+        for name, value in labels.items():
+            is_list = isinstance(value, tuple)
+            if value is not None and self._is_list.setdefault(name, is_list) != is_list:
+                raise UserError(
+                    f"the label {name} is a list for some traces and a single value for others; give every trace "
+                    "one value, or every trace a list with one value for each call"
+                )
+
+
 def checked_labels(values: Mapping[str, Any], trace: Trace) -> LabelSet:
     """What a grader or a user's function returned, as labels. NaN is missing."""
     calls = sum(len(turn.actions) for turn in trace.turns)
@@ -83,7 +101,9 @@ def checked_labels(values: Mapping[str, Any], trace: Trace) -> LabelSet:
         elif len(value) == calls:
             labels[name] = tuple(_checked_value(name, item) for item in value)
         else:
-            raise UserError(f"the label {name} has {len(value)} values for {calls} calls")
+            raise UserError(
+                f"the label {name} has {len(value)} values for {calls} calls; give one value, or one for each call"
+            )
     return labels
 
 
@@ -115,11 +135,11 @@ def label_run(
             added[stored.id] = _apply(labeller, stored) if labeller else {}
             progress(len(added), len(ids))
         names = {name for labels in added.values() for name in labels}
-        if taken := names & {name for labels in computed.values() for name in labels.trace | labels.task}:
+        if taken := names & {
+            name for labels in computed.values() for name in labels.trace | labels.task | labels.replay
+        }:
             raise UserError(f"the run already has the label {min(taken)}; choose another name")
-        for name in names:
-            if len({isinstance(own[name], tuple) for own in added.values() if own.get(name) is not None}) > 1:
-                raise UserError(f"the label {name} is a list for some traces and a single value for others")
+        LabelShapes(added.values())
         for id, labels in computed.items():
             kept = {name: value for name, value in labels.user.items() if name not in names}
             run.write_labels(id, labels.model_copy(update={"user": kept | added[id]}))
@@ -131,5 +151,5 @@ def _apply(function: Callable[[StoredTrace], Any], stored: StoredTrace) -> Label
     try:
         result = function(stored)
         return checked_labels(result if isinstance(result, Mapping) else {name: result}, stored.trace)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"{name} failed on {stored.id}, so no label was changed: {error!r}") from error

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, SerializeAsAny, ValidationInfo, field_val
 
 from agents.errors import UserError
 from agents.trace import Call, Position, Record
+from harness.common.contents import contents_hash
 from harness.common.plugins import load_task, task_name
 from harness.common.records import as_json, free_field, validated
 from harness.engine.settings import EngineOptions, LoadSettings, ModelSpec, ReloadSettings
@@ -76,6 +77,10 @@ class RunRequest(Record):
     settings: SerializeAsAny[RecordedRunSettings | ImportSettings | CaptureSettings]
     """Of the command that first made the traces. To load their model, use `Manifest.model_spec`."""
     task_settings: dict[str, Any] = Field(default_factory=dict)
+    pinned: dict[str, Any] = Field(default_factory=dict)
+    """What settings of the task stood for, such as the commit of a dataset's branch."""
+    contents: dict[str, str] = Field(default_factory=dict)
+    """For each setting of the task that is a path, a hash of what was there."""
     replay: RecordedReplaySettings | None = None
     free: tuple[str, ...] = ()
     """Settings that cannot change a trace, and so may differ on resume. A task's are written `task.NAME`."""
@@ -97,6 +102,8 @@ class RunRequest(Record):
             "retokenised": isinstance(settings, ImportSettings),
             "settings": recorded(settings) | contents,
             "task_settings": recorded(task.settings) if task else {},
+            "pinned": task.pinned() if task else {},
+            "contents": _contents(task.settings) if task else {},
             "free": _free(settings) + (_free(task.settings, "task.") if task else ()),
         }
         return cls.model_validate(fields | {"plan": in_shard(plan, settings)})
@@ -104,6 +111,7 @@ class RunRequest(Record):
     def replayed(self, settings: RecordedReplaySettings, plan: Mapping[str, PlannedTrace]) -> "RunRequest":
         """A replay of this run's traces."""
         kept = {name: getattr(self, name) for name in ("task", "retokenised", "settings", "task_settings")}
+        kept |= {"pinned": self.pinned, "contents": self.contents}
         free = self.free + _free(settings, "replay.")
         return RunRequest(**kept, replay=settings, free=free, plan=in_shard(plan, settings))
 
@@ -149,10 +157,44 @@ class RunRequest(Record):
         free = {*self.free, *_free(self.settings), *(_free(self.replay, "replay.") if self.replay else ())}
         return {name: value for name, value in self.named_settings().items() if name not in free}
 
+    def unwritten(self) -> set[str]:
+        """The settings that were added after this was stored."""
+        parts = {"": self.settings, "replay.": self.replay}
+        return {
+            prefix + name
+            for prefix, part in parts.items()
+            if part
+            for name in type(part).model_fields.keys() - part.model_fields_set
+        }
+
     def conflicts(self, other: "Manifest") -> list[str]:
-        """Why these traces do not belong in one run with those of `other`."""
+        """Why these traces do not belong in one run with those of `other`. Contents count, and names do not."""
         was, now = ("a replay of " * (r.kind is Kind.REPLAY) + (r.task or r.origin) for r in (other, self))
-        return [f"it holds {was}, not {now}"] if was != now else differences(other.fixed(), self.fixed())
+        if was != now:
+            return [f"it holds {was}, not {now}"]
+        earlier, own = other.fixed(), self.fixed()
+        # The environment's hashes stand for the model, and the plan's for what a pinned setting gave.
+        alike = {"model", "revision", *(f"task.{name}" for name in (*other.pinned, *self.pinned))}
+        alike |= {f"task.{name}" for name in self.contents if self._only_moved(name, other)}
+        resolved = {"dtype": other.environment["dtype"], "layers": list(other.layers)}
+        # In a replay these two are the parent's, and its own are in its environment.
+        alike |= {name for name, value in resolved.items() if own[name] in (None, value) or self.replay}
+        earlier, own = ({name: part[name] for name in part if name not in alike} for part in (earlier, own))
+        return differences(earlier, own)
+
+    def _only_moved(self, name: str, other: "Manifest") -> bool:
+        if name in other.contents:
+            return other.contents[name] == self.contents[name]
+        # An older run has no hash. If its file is gone, the hashes of its instances are all there is to go by.
+        was = other.task_settings.get(name)
+        if not (isinstance(was, str) and Path(was).is_absolute()):
+            return False
+        return not Path(was).exists() or contents_hash(Path(was)) == self.contents[name]
+
+    def names_another_model(self, other: "Manifest") -> bool:
+        """If so, only loading it can tell whether it is the same."""
+        named = self.settings
+        return named.model != other.settings.model or named.revision not in (other.settings.revision, other.revision)
 
     def changes_from(self, earlier: "Manifest") -> list[str]:
         """Why this is neither `earlier` nor an extension of it. Empty if it is."""
@@ -171,8 +213,13 @@ class RunRequest(Record):
         """Build the run's task again. Settings that cannot change results, such as deferred grading, start afresh."""
         if self.task is None:
             raise UserError(f"a run of {self.origin} has no task")
+        return load_task(self.task, self.task_values(changes or {}))
+
+    def task_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The task's settings, with those `given` in their place. A branch that is given again keeps its commit."""
         kept = {name: value for name, value in self.task_settings.items() if f"task.{name}" not in self.free}
-        return load_task(self.task, kept | dict(changes or {}))
+        values = kept | dict(given)
+        return values | {name: value for name, value in self.pinned.items() if values.get(name) == kept.get(name)}
 
 
 class Manifest(RunRequest):
@@ -189,6 +236,13 @@ class Manifest(RunRequest):
         was, now = (manifest.model_dump(include={"layers", "width", "environment"}) for manifest in (other, self))
         return super().conflicts(other) or differences(was, now)
 
+    def with_paths_of(self, request: RunRequest) -> Self:
+        """With the task's files where a request that resumes it has them now, so that later commands find them."""
+        paths = {name: request.task_settings[name] for name in request.contents}
+        if self.task_settings.items() >= paths.items():
+            return self
+        return self.model_copy(update={"task_settings": self.task_settings | paths, "contents": request.contents})
+
     def model_spec(self, here: ReloadSettings, **changes: Any) -> ModelSpec:
         """What loads the run's model again. The folder may be anyone's, so it only says which model that is."""
         found = {"model": here.model} if here.model else {"model": self.settings.model, "revision": self.revision}
@@ -201,6 +255,11 @@ class Manifest(RunRequest):
 def recorded(settings: BaseModel) -> dict[str, Any]:
     """Settings as JSON, with paths made absolute so that the run can be used from any folder."""
     return as_json(settings) | {name: str(Path(value).resolve()) for name, value in settings if _is_path(name, value)}
+
+
+def _contents(settings: BaseModel) -> dict[str, str]:
+    paths = {name: value for name, value in settings if _is_path(name, value) and name not in _free(settings)}
+    return {name: contents_hash(Path(value).resolve()) for name, value in paths.items()}
 
 
 def _is_path(name: str, value: Any) -> bool:

@@ -5,10 +5,13 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from harness.runs.datasets import ACTIVATIONS_FILE, label_columns, run_dataset
+from agents.errors import UserError
+from harness.runs.datasets import ACTIVATIONS_FILE, TRACES_FILE, label_columns, run_dataset
 from harness.runs.manifest import Kind
 from harness.runs.store import Run
+from probing.dataset import METADATA_KEY
 from probing.files import atomic_file
+from probing.outputs import Destination, Recognise
 
 TRACE_COLUMNS = {
     "trace_id": pa.string(),
@@ -24,14 +27,22 @@ REPLAY_COLUMNS = {"parent_id": pa.string(), "alpha": pa.float64(), "arm": pa.str
 TRACES_PER_ROW_GROUP = 64
 
 
-def write_tables(run: Run, out: Path) -> None:
-    dataset, ids = run_dataset(run), run.ids()
-    out.mkdir(parents=True, exist_ok=True)
-    dataset.write_parquet(out / ACTIVATIONS_FILE)
+def write_tables(run: Run, ids: list[str], out: Path) -> None:
+    """Both hold the traces `ids`, though the run may be gaining more."""
+    files: dict[str, Recognise] = {
+        ACTIVATIONS_FILE: lambda file: METADATA_KEY in pq.read_schema(file).metadata,
+        TRACES_FILE: lambda file: pq.read_schema(file).names[: len(TRACE_COLUMNS)] == list(TRACE_COLUMNS),
+    }
+    with Destination(out, "a parquet export", files, UserError).replacing() as stage:
+        run_dataset(run, ids).write_parquet(stage / ACTIVATIONS_FILE)
+        _write_traces(run, ids, stage / TRACES_FILE)
+
+
+def _write_traces(run: Run, ids: list[str], path: Path) -> None:
     labels = label_columns([run.labels(id).merged for id in ids])
     of_replay = REPLAY_COLUMNS if run.manifest.kind is Kind.REPLAY else {}
     schema = pa.schema(TRACE_COLUMNS | of_replay | {name: column.type for name, column in labels.items()})
-    with atomic_file(out / "traces.parquet") as file, pq.ParquetWriter(file, schema) as writer:
+    with atomic_file(path) as file, pq.ParquetWriter(file, schema) as writer:
         for start in range(0, len(ids), TRACES_PER_ROW_GROUP):
             part = slice(start, start + TRACES_PER_ROW_GROUP)
             traces = [run.trace(id) for id in ids[part]]

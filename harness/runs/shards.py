@@ -1,5 +1,6 @@
 """`rollprobe merge`: the shards of a job array as one run."""
 
+import errno
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -25,7 +26,7 @@ def merge_runs(shards: Sequence[str | Path], out: str | Path, progress: Progress
     if not shards or len(set(paths)) < len(paths):
         raise UserError("give each shard once, and another folder as --out")
     with ExitStack() as locks:
-        runs = _in_order([locks.enter_context(Run.writing(path)) for path in shards])
+        runs = _in_order([_held_still(path, locks) for path in shards])
         manifest = _merged(runs)
         merged = locks.enter_context(Run.writing(out, create=True))
         merged.check_resumable(manifest)
@@ -36,6 +37,16 @@ def merge_runs(shards: Sequence[str | Path], out: str | Path, progress: Progress
             _copy(run, merged, id)
             progress(done, len(copies))
     return summarize(out)
+
+
+def _held_still(path: str | Path, locks: ExitStack) -> Run:
+    try:
+        return locks.enter_context(Run.writing(path))
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+        # A read-only shard takes no lock. If its owner is still writing, it is merged like any unfinished one.
+        return Run(path)
 
 
 def _in_order(runs: list[Run]) -> list[Run]:
@@ -75,8 +86,9 @@ def _merged(runs: list[Run]) -> Manifest:
 
 def _copy(run: Run, merged: Run, id: str) -> None:
     merged.remove("errors", id)
+    if failure := run.failure(id):
+        merged.write_failure(id, failure)
     # The record goes last: a trace exists only once all of it does.
-    for part in ("errors", "activations", "labels", "traces"):
-        if run.file(part, id).exists():
-            with run.file(part, id).open("rb") as source, atomic_file(merged.file(part, id)) as copy:
-                shutil.copyfileobj(source, copy)
+    for part in ("activations", "labels", "traces") if run.file("traces", id).exists() else ():
+        with run.file(part, id).open("rb") as source, atomic_file(merged.file(part, id)) as copy:
+            shutil.copyfileobj(source, copy)

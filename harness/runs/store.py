@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
 from agents.errors import UserError
@@ -18,7 +17,7 @@ from harness.common.records import RecordT, as_json, validated, write_json
 from harness.runs.activations import Activations, register_bfloat16
 from harness.runs.manifest import FORMAT_VERSION, Kind, Manifest, RunRequest
 from harness.runs.stored import Failure, StoredLabels, StoredTrace
-from probing.files import PARTIAL, atomic_file
+from probing.files import PARTIAL, atomic_file, exclusive
 
 PARTS = {"traces": ".json", "activations": ".safetensors", "labels": ".json", "errors": ".json", "unfinished": ".turns"}
 MANIFEST, LOCK, DAMAGED = "manifest.json", ".lock", "damaged"
@@ -39,16 +38,8 @@ class Run:
             run.manifest  # noqa: B018  (refuses a folder that is no run before anything is written to it)
         elif run.path.is_file() or {p.name for p in run.path.glob("*")} - {LOCK, f".{MANIFEST}{PARTIAL}"}:
             raise UserError(f"{run.path} exists and is not a run; choose a new or empty folder")
-        run.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(run.path / LOCK)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"another command is writing to {run.path}") from None
-        try:
+        with exclusive(run.path / LOCK, UserError(f"another command is writing to {run.path}")):
             yield cls(path)
-        finally:
-            lock.release()
 
     @property
     def exists(self) -> bool:
@@ -108,8 +99,13 @@ class Run:
             return self._read("labels", trace_id, StoredLabels)
         return StoredLabels()
 
+    def failure(self, trace_id: str) -> Failure | None:
+        with suppress(FileNotFoundError):
+            return self._read("errors", trace_id, Failure)
+        return None
+
     def failures(self) -> dict[str, Failure]:
-        return {id: self._read("errors", id, Failure) for id in self.ids("errors")}
+        return {id: failure for id in self.ids("errors") if (failure := self.failure(id))}
 
     def activations(self, trace_id: str, layers: tuple[int, ...] | None = None) -> Activations:
         """Read the given layers of a trace, by default all."""

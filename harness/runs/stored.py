@@ -1,10 +1,12 @@
 """What a run keeps of each trace, besides its activations: for an arm of a replay, also how it was steered."""
 
-from typing import Literal
+from collections.abc import Collection
+from typing import Literal, Self
 
 from pydantic import Field, JsonValue
 
 from agents.trace import Mark, Record, StopReason, Trace
+from harness.common.secrets import ErrorText
 from tasks.base import Submission
 
 LabelValue = bool | float | None
@@ -161,12 +163,23 @@ class StoredLabels(Record):
     @property
     def merged(self) -> LabelSet:
         outcomes = self.task if self.ended else dict.fromkeys(("finished", "hit_turn_limit"))
-        return self.trace | outcomes | self.replay | self.user
+        measured = self.trace | outcomes | self.replay
+        return measured | self.giving_way_to(measured).user
+
+    def giving_way_to(self, names: Collection[str]) -> Self:
+        """With the user's labels of these names renamed to NAME_user, so that they shadow nothing."""
+        user: LabelSet = {}
+        for name, value in self.user.items():
+            if name in names:
+                while name in names or name in self.user:
+                    name += "_user"
+            user[name] = value
+        return self if user.keys() == self.user.keys() else self.model_copy(update={"user": user})
 
 
 class Failure(Record):
     """An infrastructure error. It is removed when a retry succeeds."""
 
     stage: Stage
-    message: str
-    traceback: str
+    message: ErrorText
+    traceback: ErrorText

@@ -14,10 +14,9 @@ from agents.seeds import trace_seed
 from agents.tools import Tool
 from agents.trace import StopReason, Trace
 from agents.vocabulary import shared_length
-from harness.common.concurrency import call
 from harness.engine import Sequence
 from harness.engine.loaded_model import LoadedModel
-from harness.pipeline.environments import opened
+from harness.pipeline.environments import opened, submitted
 from harness.pipeline.work import Produced
 from harness.runs.activations import Activations
 from harness.runs.replay_settings import ReplaySettings
@@ -64,7 +63,7 @@ class ForkPoint:
             sequence.close()
             submission = {}
             if environment and finite:
-                submission = await call(episode.blocking, environment.submit, trace)
+                submission = await submitted(environment, trace, episode.blocking)
 
         choice = choice_of(self._model.codec, trace, parent.fork) if parent.tool_names else None
         limited = settings.max_new_tokens is not None

@@ -16,6 +16,7 @@ from harness.runs.activations import Activations
 from harness.runs.manifest import Kind, RecordedReplaySettings, recorded
 from harness.runs.plan import PlannedTrace, arm_ids
 from harness.runs.replay_settings import ReplaySettings
+from harness.runs.resuming import resumed
 from harness.runs.settings import RunSettings
 from harness.runs.store import Run
 from harness.runs.stored import StoredLabels, StoredTrace
@@ -41,7 +42,7 @@ def replay_run(
 
     `task` is needed only at depth `episode`, and only where the run's task cannot be imported by name.
     """
-    Replay(path, settings, task).write(out, progress)
+    Replay(path, resumed(settings, out), task).write(out, progress)
     return summarize_replay(out)
 
 

@@ -8,7 +8,9 @@ from harness.common.arguments import Progress, silent
 from harness.common.plugins import load_task
 from harness.pipeline.producer import collect_run
 from harness.pipeline.work import SharedModel
+from harness.runs.resuming import pin, resumed, task_settings
 from harness.runs.settings import RunSettings
+from harness.runs.store import Run
 from harness.runs.summary import Summary
 from tasks.base import Task
 
@@ -26,10 +28,13 @@ def run_task(
     listed in the summary's `errors` and retried by the next call. `load` lets several runs with the same settings
     share one model; it is called only if there is something to roll out.
     """
+    settings = resumed(settings, out)
     if isinstance(task, str):
-        task = load_task(task, settings.task_settings)
+        task = load_task(task, task_settings(task, settings.task_settings, Run(out)))
     elif settings.task_settings:
         raise UserError("a Task object already has its settings; leave out `data` and `task`")
+    else:
+        pin(task, Run(out))
     if load and settings.workers > 1:
         raise UserError("workers load their own models, so `load` cannot go with them")
     guard = None

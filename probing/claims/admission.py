@@ -1,11 +1,13 @@
 """The rules by which a claim is registered, admitted to a test, and granted level 3."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
-from probing.claims.ledger import Event, Finished, Ledger, Refused, Registered, Started, Subject
+from probing.claims.ledger import Event, Finished, Ledger, Refused, Registered, Started, Subject, sha256
 from probing.claims.spec import Claim
 from probing.errors import Refusal
+from probing.files import exclusive
 
 
 class AlreadyTested(Refusal):
@@ -33,6 +35,15 @@ def check_registered(ledger: Ledger, claim: Claim, frozen: str) -> Registered:
                 ledger, claim, f"edited since it was registered ({what}); restore it, or register it under a new name"
             )
         return earlier
+
+
+@contextmanager
+def admitted(ledger: Ledger, claim: Claim, subject: Subject, bank: Collection[str]) -> Iterator[int]:
+    """`admit`, and keep the same test from starting again until the block has recorded its end."""
+    test = sha256(f"{claim.name} {subject.weights} {subject.dtype}".encode())[:16]
+    busy = AlreadyTested(f"claim {claim.name} is being tested on this model in {subject.dtype} by another command")
+    with exclusive(ledger.folder / f".{test}.lock", busy):
+        yield admit(ledger, claim, subject, bank)
 
 
 def admit(ledger: Ledger, claim: Claim, subject: Subject, bank: Collection[str]) -> int:

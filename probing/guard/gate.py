@@ -13,7 +13,8 @@ from pydantic import Field, StringConstraints
 from probing.dataset import Site
 from probing.errors import Refusal
 from probing.files import atomic_file
-from probing.probe import Probe
+from probing.outputs import Destination, json_with
+from probing.probe import PROBE_FILES, Probe
 from probing.settings import Record
 
 GUARD_FILE = "guard.json"
@@ -101,13 +102,21 @@ class Gate:
         return digest.hexdigest()[:16]
 
     def save(self, folder: str | Path) -> None:
-        """A guard may replace an older one, and nothing else: each probe overwrites the subfolder of its name."""
-        if (folder := Path(folder)).is_file() or (any(folder.glob("[!.]*")) and not (folder / GUARD_FILE).is_file()):
+        """A guard may replace an older one, and nothing else."""
+        with self.destination(folder).replacing() as stage:
+            for name, probe in self.probes.items():
+                probe.save(stage / name)
+            with atomic_file(stage / GUARD_FILE) as file:
+                file.write(self.policy.model_dump_json(indent=2).encode())
+
+    def destination(self, folder: str | Path) -> Destination:
+        policy = Destination(Path(folder), "a guard", {GUARD_FILE: json_with("format_version", "probes", "skip_below")})
+        earlier = [name for file in policy.earlier() for name in Policy.model_validate_json(file.read_bytes()).probes]
+        if not earlier and any(policy.folder.glob("[!.]*")):
             raise Refusal(f"{folder} exists and is not a guard. Save the guard in a folder of its own.")
-        for name, probe in self.probes.items():
-            probe.save(folder / name)
-        with atomic_file(folder / GUARD_FILE) as file:
-            file.write(self.policy.model_dump_json(indent=2).encode())
+        # A probe that someone saved beside the guard's own is not the guard's to replace.
+        strangers = {f"{name}/{file}": lambda _: False for name in self.probes for file in PROBE_FILES}
+        return policy.plus(strangers | {f"{name}/{file}": own for name in earlier for file, own in PROBE_FILES.items()})
 
     @classmethod
     def load(cls, path: str | Path) -> Self:

@@ -4,9 +4,7 @@ from typing import Any
 
 from pydantic import AliasChoices, ConfigDict, Field, ValidationInfo, field_validator
 
-from agents.errors import UserError
 from tasks.base import Instance
-from tasks.rows import validate_rows
 
 HUB_DATASET = "hotpotqa/hotpot_qa"
 
@@ -49,15 +47,3 @@ class Question(Instance):
         if not (isinstance(titles, list) and isinstance(others, list) and len(titles) == len(others)):
             raise ValueError(f"expected 'title' and {second!r}, two lists of one length")
         return list(zip(titles, others, strict=True))
-
-
-def hub_questions(dataset: str, config: str, split: str) -> list[Question]:
-    """`dataset` is a name on the hub, or a folder that holds a copy of one."""
-    import datasets
-
-    source = f"{dataset} ({config}, {split})"
-    try:
-        rows = datasets.load_dataset(dataset, config, split=split)
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        raise UserError(f"cannot load {source}: {error}. Give a file of questions with --data.") from error
-    return validate_rows(source, ((f"row {number}", row) for number, row in enumerate(rows, 1)), Question)

@@ -13,10 +13,11 @@ from agents.errors import UserError
 from agents.trace import Call, Message, Record, Trace
 from tasks.base import Environment, Labels, Submission, Task, final_arguments
 from tasks.hotpotqa.library import CLOSED_BOOK_TOOLS, Library, title_key
-from tasks.hotpotqa.questions import HUB_DATASET, Question, hub_questions
+from tasks.hotpotqa.questions import HUB_DATASET, Question
 from tasks.hotpotqa.scoring import score_question
 from tasks.hotpotqa.synthetic import synthetic_examples, synthetic_questions
-from tasks.rows import read_rows
+from tasks.hub import hub_rows
+from tasks.rows import read_rows, validate_rows
 
 SYNTHETIC = "synthetic"
 PROMPTS = files(__package__) / "prompts"
@@ -27,6 +28,8 @@ class HotpotSettings(Record):
     """A file of questions, a folder with a copy of the hub's dataset, "synthetic", or None for the hub."""
     config: Literal["distractor", "fullwiki"] = "distractor"
     split: str = "validation"
+    revision: str | None = None
+    """Of the hub's dataset: a branch, tag or commit."""
     corpus: Literal["question", "file"] = "question"
     """Whether the tools see the question's own paragraphs or those of all questions."""
     closed_book: bool = False
@@ -40,9 +43,13 @@ class HotpotQA(Task[Question]):
     Settings = HotpotSettings
     settings: HotpotSettings
     blocking = False
+    _commit: str | None = None
 
     def instances(self) -> Sequence[Question]:
         return self._questions
+
+    def pinned(self) -> dict[str, JsonValue]:
+        return {"revision": self._commit} if self._commit else {}
 
     def prepare(self, instances: Sequence[Question]) -> None:
         if self.settings.closed_book:
@@ -102,9 +109,11 @@ class HotpotQA(Task[Question]):
     def _questions(self) -> list[Question]:
         settings, default = self.settings, HotpotSettings()
         if settings.data != SYNTHETIC and (settings.data is None or Path(settings.data).is_dir()):
-            return hub_questions(settings.data or HUB_DATASET, settings.config, settings.split)
-        if (settings.config, settings.split) != (default.config, default.split):
-            raise UserError(f"config and split choose a part of the hub's dataset, and {settings.data} has no parts")
+            dataset = settings.data or HUB_DATASET
+            rows, self._commit = hub_rows(dataset, settings.config, settings.split, settings.revision)
+            return validate_rows(f"{dataset} ({settings.config}, {settings.split})", rows, Question)
+        if (settings.config, settings.split, settings.revision) != (default.config, default.split, None):
+            raise UserError(f"config, split and revision are for the hub's dataset, and {settings.data} has no parts")
         if settings.data == SYNTHETIC:
             return synthetic_questions(settings.synthetic_count, settings.synthetic_seed)
         return read_rows(settings.data, Question)

@@ -23,6 +23,8 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 class SWEBenchSettings(Record):
     data: str | None = None
     """A folder of V2 tasks, a file of v1 rows, or "hub" for v1 from the hub. None is the embedded tasks."""
+    revision: str | None = None
+    """With "hub": a branch, tag or commit."""
     clone: Path | None = None
     """A clone of scaleapi/SWE-bench_Pro-os, for v1's grading scripts."""
 

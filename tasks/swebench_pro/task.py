@@ -41,9 +41,14 @@ class SWEBenchPro(Task[Problem]):
     settings: SWEBenchSettings
     _sandboxes: Sandboxes | None = None
     _grader: Grader
+    _commit: str | None = None
 
     def instances(self) -> Sequence[Problem]:
-        return select(_read(self.settings), self.settings)
+        problems, self._commit = _read(self.settings)
+        return select(problems, self.settings)
+
+    def pinned(self) -> dict[str, JsonValue]:
+        return {"revision": self._commit} if self._commit else {}
 
     def messages(self, instance: Problem) -> list[Message]:
         system = files(__package__).joinpath("system_prompt.txt").read_text().strip()
@@ -97,10 +102,15 @@ class SWEBenchPro(Task[Problem]):
         return [{"instance_id": id, "patch": s["patch"], "prefix": "rollprobe"} for id, s in submissions.items()]
 
 
-def _read(settings: SWEBenchSettings) -> list[Problem]:
+def _read(settings: SWEBenchSettings) -> tuple[list[Problem], str | None]:
+    """The problems; and of the hub's, their commit."""
+    if settings.revision and settings.data != HUB:
+        raise UserError("a revision goes with the data `hub`")
     path = Path(settings.data).expanduser() if settings.data else v2.EMBEDDED
     if settings.data != HUB and path.is_dir():
-        return v2.read_tasks(path, settings.hard)
+        return v2.read_tasks(path, settings.hard), None
     if settings.hard:
         raise UserError("the hard subset belongs to V2: give its folder of tasks as the data")
-    return v1.read_hub(settings.clone) if settings.data == HUB else v1.read_file(path, settings.clone)
+    if settings.data == HUB:
+        return v1.read_hub(settings.clone, settings.revision)
+    return v1.read_file(path, settings.clone), None

@@ -12,6 +12,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StringConstraints, ValidationError
 
 from agents.errors import InfrastructureError, UserError
+from tasks.hub import hub_rows
 from tasks.rows import read_rows, validate_rows
 from tasks.sandbox.container import Container
 from tasks.sandbox.daemon import Limits
@@ -147,17 +148,10 @@ def read_file(path: Path, clone: Path | None) -> list[Problem]:
     return [_problem(row, clone) for row in read_rows(path, Row, unique="instance_id")]
 
 
-def read_hub(clone: Path | None) -> list[Problem]:
-    import datasets
-
-    try:
-        rows = datasets.load_dataset(DATASET, "v1", split="test")
-    except Exception as error:  # The hub's failures share no base class.
-        raise UserError(
-            f"cannot load {DATASET} from the hub ({error}); --data also takes a file of its rows"
-        ) from error
-    located = ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    return [_problem(row, clone) for row in validate_rows(DATASET, located, Row, unique="instance_id")]
+def read_hub(clone: Path | None, revision: str | None) -> tuple[list[Problem], str | None]:
+    """The problems, and the commit that they came from."""
+    rows, commit = hub_rows(DATASET, "v1", "test", revision)
+    return [_problem(row, clone) for row in validate_rows(DATASET, rows, Row, unique="instance_id")], commit
 
 
 def _problem(row: Row, clone: Path | None) -> Problem:

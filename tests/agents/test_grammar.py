@@ -48,6 +48,6 @@ def test_a_schema_beyond_the_grammar_is_refused():
 def test_a_model_that_knows_no_reasoning_cannot_open_any():
     codec = codec_for()
     constraint = reply_constraint(codec, TOOLS, 24)
-    with pytest.raises(RuntimeError, match="grammar failed"):
+    with pytest.raises(UserError, match="cannot follow"):
         for token in codec.vocabulary.encode("<think>"):
             constraint.advance(token)

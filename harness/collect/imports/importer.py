@@ -15,9 +15,10 @@ from harness.engine.settings import ModelSpec
 from harness.pipeline.forcing import Forcing
 from harness.pipeline.producer import Producer, fill_run
 from harness.pipeline.work import WorkerPool
-from harness.runs.labels import checked_labels
+from harness.runs.labels import LabelShapes, checked_labels
 from harness.runs.manifest import LeftOut, Manifest, RunRequest
 from harness.runs.plan import PlannedTrace
+from harness.runs.resuming import resumed
 from harness.runs.settings import ImportSettings
 from harness.runs.store import Run
 from harness.runs.stored import LabelSet, StoredTrace
@@ -33,7 +34,7 @@ def import_traces(
 
     Traces that the run already holds take their labels again, without the model.
     """
-    paths = as_paths(sources)
+    paths, settings = as_paths(sources), resumed(settings, out)
     if inside := [path for path in paths if Path(out).resolve().is_relative_to(path.resolve())]:
         raise UserError(f"{out} is inside {inside[0]}, which is being imported; choose another --out")
     found = read_conversations(paths, settings)
@@ -60,7 +61,7 @@ class Importer(Producer[StoredTrace]):
         self._leave_out({id: left for id, left in earlier.items() if self.request.plan.get(id) == left.hash})
 
     def admit(self, ids: Sequence[str], workers: WorkerPool[StoredTrace]) -> Manifest:
-        self._transcriber, unusable = Transcriber(workers.codec), {}
+        self._transcriber, unusable, shapes = Transcriber(workers.codec), {}, LabelShapes()
         # The tokens are not kept, so memory stays flat.
         for id in ids:
             try:
@@ -68,7 +69,7 @@ class Importer(Producer[StoredTrace]):
             except UserError as error:
                 unusable[id] = LeftOut(hash=self.request.plan[id], reason=f"{self._found[id].source}: {error}")
             else:
-                self.given_labels(stored)
+                shapes.add(self.given_labels(stored))
         self._leave_out(unusable)
         others, total = len(self.request.plan), len(self.request.plan) + len(self.request.left_out)
         if unusable and not (self.settings.skip_unusable and others):

@@ -158,7 +158,7 @@ def on_ray(work: Work[Order], settings: WorkerSettings) -> Iterator[RayPool[Orde
     with connected(settings) as placement:
         pool = RayPool(work, placement)
         try:
-            run_to_completion(pool.start(settings.workers), threads=1)
+            run_to_completion(pool.start(settings.workers))
             yield pool
         finally:
             pool.close()

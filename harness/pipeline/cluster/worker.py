@@ -3,13 +3,13 @@
 import asyncio
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 from agents.errors import InfrastructureError, Overflow, UserError
 from harness.common.memory import available_memory
+from harness.common.secrets import redacted
 from harness.pipeline.work import ModelInfo, Work, local_worker
 from harness.runs.checkpoints import SavedTurn
 from probing.errors import Refusal
@@ -38,8 +38,9 @@ async def _outcome(awaitable: Awaitable[Any]) -> Outcome:
         kind = next(
             (kind for kind in (UserError, Refusal, Overflow, InfrastructureError) if isinstance(error, kind)), None
         )
-        sent = kind(str(error)) if kind else InfrastructureError(f"{type(error).__name__}: {error}")
-        sent.add_note("On the worker:\n" + "".join(traceback.format_exception(error)))
+        # Redacted here, since a worker may have secrets in its environment that the command has not.
+        sent = (kind or InfrastructureError)(redacted(str(error) if kind else f"{type(error).__name__}: {error}"))
+        sent.add_note("On the worker:\n" + redacted("".join(traceback.format_exception(error))))
         return Outcome(error=sent)
 
 
@@ -59,8 +60,6 @@ class Worker:
 
     async def _start(self, work: Work[Any]) -> tuple[ModelInfo, int]:
         self._local = self._cleanup.enter_context(local_worker(work))
-        # Threads are made on demand, and the driver bounds how many rollouts and gradings want one.
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(8 * self._local.room, "rollprobe"))
         return self._local.info, self._local.room
 
     async def produce(self, order: Any, key: str, saved: Sequence[SavedTurn]) -> AsyncIterator[SavedTurn | Outcome]:

@@ -53,7 +53,7 @@ def toggle_thinking(replay: Replay, label: str | None) -> PositiveControl | None
         return await asyncio.gather(*map(changed, parents))
 
     parents = [planned for planned in replay.arms.values() if not planned.alpha]
-    values = np.array(run_to_completion(all_of_them(), threads=1))
+    values = np.array(run_to_completion(all_of_them()))
     rate = interval(values, np.array([planned.instance_id for planned in parents]), "rate")
     return PositiveControl(intervention=f"enable_thinking={thinking}", changed=rate) if rate else None
 

@@ -7,6 +7,7 @@ from harness.common.arguments import Progress, silent
 from harness.common.records import write_json
 from harness.runs.labels import label_at
 from harness.runs.manifest import recorded
+from harness.runs.resuming import resumed
 from harness.runs.settings import RunSettings
 from harness.runs.store import Run
 from harness.steering.causal.result import RESULT_FILE, CausalResult, PositiveControl
@@ -14,6 +15,7 @@ from harness.steering.causal.settings import CausalSettings
 from harness.steering.measures import FLIPPED, OUTCOME, THINKING_LABELS
 from harness.steering.replay import Replay
 from harness.steering.summary import summarize_replay
+from probing.outputs import Destination, json_with
 from probing.steering.levers import DIVERGED, Judgement, judge
 from tasks.base import Task
 
@@ -30,6 +32,9 @@ def run_causal(
     out = Path(out)
     if out.is_file() or {file.name for file in out.glob("[!.]*")} - {RESULT_FILE, SWEEP_FOLDER}:
         raise UserError(f"{out} holds something other than a causal result; choose a new or empty folder")
+    destination = Destination(out, "a causal result", {RESULT_FILE: json_with("kind", "verdict", "sweep")}, UserError)
+    destination.earlier()
+    settings = resumed(settings, out / SWEEP_FOLDER)
     replay = Replay(path, settings.replay, task)
     probe = replay.steering.probe
     probe_label = probe.card.label if probe else None
@@ -66,7 +71,8 @@ def run_causal(
         sweep=sweep,
         positive_control=control,
     )
-    write_json(out / RESULT_FILE, result.model_dump(mode="json"), indent=2)
+    with destination.replacing() as stage:
+        write_json(stage / RESULT_FILE, result.model_dump(mode="json"), indent=2)
     return result
 
 

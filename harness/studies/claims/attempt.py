@@ -5,6 +5,7 @@ from pathlib import Path
 
 from harness.common.arguments import Progress, silent
 from harness.common.concurrency import on_interrupt
+from harness.common.secrets import redacted
 from harness.engine.loaded_model import check_same_model, tokenizer_hash
 from harness.engine.loading import weights_environment
 from harness.engine.settings import ModelSpec
@@ -18,6 +19,7 @@ from harness.studies.settings import ClaimSettings
 from probing.claims import admission
 from probing.claims.criteria import check, judge, survived
 from probing.claims.ledger import Finished, Ledger, Started, Subject
+from probing.claims.spec import Claim
 
 
 def attempt_claim(
@@ -35,14 +37,30 @@ def attempt_claim(
     experiments = Experiments(file, model, progress)
     subject = Subject(model=chosen.model, weights=environment["weights"], dtype=environment["dtype"])
 
-    line = admission.admit(book, claim, subject, [key for pair in file.bank for key in pair.keys])
+    with admission.admitted(book, claim, subject, [key for pair in file.bank for key in pair.keys]) as line:
+        provenance = Provenance(
+            claim_hash=registration.hash,
+            registered=registration.time,
+            ledger_line=line,
+            earlier_attempts=sum(isinstance(event, Started) for event in book.events()[: line - 1]),
+            model=chosen.model,
+            revision=model.revision,
+            environment=environment,
+        )
+        return _attempt(book, claim, experiments, subject, provenance)
+
+
+def _attempt(
+    book: Ledger, claim: Claim, experiments: Experiments, subject: Subject, provenance: Provenance
+) -> ClaimResult:
+    line = provenance.ledger_line
     try:
         with on_interrupt():
             evidence = experiments.run()
             checks = judge(claim, evidence)
     except BaseException as error:
-        stopped = isinstance(error, KeyboardInterrupt)
-        book.append(Finished(started=line, outcome="interrupted" if stopped else "error", detail=str(error)[:300]))
+        stopped, detail = isinstance(error, KeyboardInterrupt), redacted(str(error))[:300]
+        book.append(Finished(started=line, outcome="interrupted" if stopped else "error", detail=detail))
         raise
 
     with book.locked() as events:
@@ -60,15 +78,7 @@ def attempt_claim(
             claim=claim,
             checks=checks,
             evidence=evidence,
-            provenance=Provenance(
-                claim_hash=registration.hash,
-                registered=registration.time,
-                ledger_line=line,
-                earlier_attempts=sum(isinstance(event, Started) for event in events[: line - 1]),
-                model=chosen.model,
-                revision=model.revision,
-                environment=environment,
-            ),
+            provenance=provenance,
         )
         files = store(book, f"results/{line:04}-{claim.name}.json", result)
         book.append(

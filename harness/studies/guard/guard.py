@@ -91,7 +91,7 @@ class AgentProbeGuard:
         with self._lock:
             for one in self._passes(self._checked_renderer(), messages, tools):
                 capture = self._cache.capture(one.token_ids, one.indices, one.passing)
-                scores |= self._scores(one, run_to_completion(capture, threads=1))
+                scores |= self._scores(one, run_to_completion(capture))
         return self.gate.decide({name: scores[name] for name in self.gate.probes})
 
     def assess_many(

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from agents.calling import call
 from agents.errors import UserError
 from agents.loop import AfterTurn, Episode
 from agents.trace import StopReason, Trace
 from harness.collect.attempt import Job
-from harness.common.concurrency import call
 from harness.common.plugins import import_object
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.settings import ModelSpec

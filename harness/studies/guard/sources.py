@@ -9,11 +9,11 @@ import pyarrow.parquet as pq
 
 from agents.errors import UserError
 from harness.common.arguments import OneOrMorePaths, as_list
+from harness.runs.datasets import TRACES_FILE
 from harness.runs.store import Run
 from probing.dataset import ActivationDataset
 from probing.guard.gate import Gate
 
-TRACES_FILE = "traces.parquet"
 HUB = "hf://"
 
 

@@ -16,6 +16,7 @@ from probing.analysis.crossfit import held_out_probes
 from probing.changes import differences
 from probing.guard.gate import Gate, Policy, score_so_far
 from probing.guard.savings import Point, ScoredTrace, savings_curve, shortfalls, thresholds_for
+from probing.outputs import json_with
 from probing.probe import Probe
 
 SAVINGS_FILE = "savings.json"
@@ -81,8 +82,9 @@ def tune_guard(
         notes=tuple(notes),
     )
     if out:
-        gate.save(out)
-        write_json(Path(out) / SAVINGS_FILE, tuning.model_dump(), indent=2)
+        with gate.destination(out).plus({SAVINGS_FILE: json_with("policy", "curve")}).replacing() as stage:
+            gate.save(stage)
+            write_json(stage / SAVINGS_FILE, tuning.model_dump(), indent=2)
     return tuning
 
 

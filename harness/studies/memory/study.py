@@ -12,6 +12,7 @@ from harness.common.arguments import Progress, silent
 from harness.common.records import write_json
 from harness.engine.loaded_model import LoadedModel
 from harness.runs.datasets import load_dataset
+from harness.runs.resuming import resumed
 from harness.runs.settings import RunSettings
 from harness.runs.store import Run
 from harness.studies.memory.pool import CORRECT, GATE_POSITIONS, admitted, memories_of, risks_of, split
@@ -21,6 +22,7 @@ from harness.studies.probes import save_probe
 from harness.studies.run_task import run_task
 from harness.studies.settings import MemoryStudySettings
 from probing import ProbeSettings, Refusal, Report, analyse
+from probing.outputs import Destination, json_with
 from tasks.hotpotqa.memory import Memory, MemoryQA, MemorySettings, RemindedQuestion
 from tasks.hotpotqa.questions import Question
 from tasks.hotpotqa.task import HotpotQA, HotpotSettings
@@ -35,8 +37,10 @@ RUNS = 5
 def run_memory_study(out: str | Path, settings: MemoryStudySettings, progress: Progress = silent) -> MemoryStudy:
     """Write a run for the pool and for each condition, the probes and study.json into `out`. The same call resumes."""
     out = Path(out)
-    if out.exists() and not (out / "prompts").is_dir() and any(out.iterdir()):
+    result = Destination(out, "a memory study", {RESULT_FILE: json_with("pool_questions", "conditions")}, UserError)
+    if not result.earlier() and not (out / "prompts" / "pool.json").exists() and any(out.glob("[!.]*")):
         raise UserError(f"{out} exists and is not a memory study; choose a new or empty folder")
+    settings = resumed(settings, out / "pool")
     questions = HotpotQA(HotpotSettings(data=settings.data)).instances()
     pool, test = split(questions, settings.pool_size, settings.test_size, settings.seed)
     vectors = embed(settings.retriever, [question.question for question in pool + test])
@@ -86,7 +90,8 @@ def run_memory_study(out: str | Path, settings: MemoryStudySettings, progress: P
         probes=probes,
         verdict=across.verdict if isinstance(across, Report) else "too_few",
     )
-    write_json(out / RESULT_FILE, study.model_dump(mode="json"), indent=2)
+    with result.replacing() as stage:
+        write_json(stage / RESULT_FILE, study.model_dump(mode="json"), indent=2)
     return study
 
 
@@ -104,8 +109,13 @@ def _prompts_file(out: Path, name: str, rows: list[RemindedQuestion]) -> Path:
     path, run = out / "prompts" / f"{name}.json", Run(out / name)
     if run.has_traces and path.exists() and read_rows(path, RemindedQuestion) != rows:
         raise UserError(f"{out} holds a study with other questions or memories; choose another --out")
-    write_json(path, [row.model_dump() for row in rows], indent=2)
+    with Destination.of_file(path, "a study's prompts", _holds_prompts, UserError).replacing() as stage:
+        write_json(stage / path.name, [row.model_dump() for row in rows], indent=2)
     return path
+
+
+def _holds_prompts(file: Path) -> bool:
+    return all("memories" in row.model_fields_set for row in read_rows(file, RemindedQuestion))
 
 
 def _probed(conditions: dict[str, Run], label: str, seed: int, folder: Path) -> Probed:

@@ -142,7 +142,7 @@ def test_mini_swe_agent_with_tool_calls_gives_only_known_labels(tmp_path, import
 def test_resume_adds_traces_and_takes_labels_without_the_model(tmp_path, importing, request):
     source = save(tmp_path / "t.jsonl", chat("Rome", id=1), chat("Bern", id=2))
     importing(source, limit=1)
-    run = importing(source)
+    run = importing(source, limit=None)
     request.getfixturevalue("no_model")
     (tmp_path / "labels.csv").write_text("\ufeffID;Resolved\r\n2;TRUE\r\n\r\n1;no\r\n")
     importing(source, labels=tmp_path / "labels.csv")

@@ -1,21 +1,27 @@
 import json
+import os
 import shutil
 
 import pytest
 
 from agents.errors import UserError
-from harness import run_task
+from harness import run_task, write_report
 from tests.claim_files import write_claim
 from tests.harness.doubling import Doubling
 
 
-def test_tokens_of_the_environment_reach_no_file_of_a_run(tmp_path, settings, monkeypatch):
-    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "RAY_AUTH_TOKEN"):
-        monkeypatch.setenv(name, "planted-secret")
-    run_task(Doubling(broken_tools={1}), tmp_path, settings(limit=2))
-    files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert {"errors", "traces"} <= {path.parent.name for path in files}
-    assert not [path for path in files if b"planted-secret" in path.read_bytes()]
+def test_secrets_reach_no_file_no_report_and_no_log(tmp_path, settings, monkeypatch, caplog):
+    class Leaky(Doubling):
+        def grade(self, instance, submission):
+            raise OSError(f"cannot reach https://me:planted-too@host.example/{os.environ['HF_TOKEN']}")
+
+    monkeypatch.setenv("HF_TOKEN", "planted-secret")
+    monkeypatch.setattr("harness.pipeline.retries.RETRY_PAUSES", (0,))
+    summary = run_task(Leaky(), tmp_path, settings(limit=2))
+    write_report(tmp_path, tmp_path / "report.html")
+    texts = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()] + [f"{summary}{caplog.text}".encode()]
+    assert sum(b"host.example" in text for text in texts) == 4
+    assert not any(b"planted-secret" in text or b"me:planted" in text for text in texts)
 
 
 def test_a_models_own_code_does_not_run_unasked(tmp_path, settings, model_folder):

@@ -93,7 +93,7 @@ def test_a_dead_worker_is_replaced_a_bounded_number_of_times(settings, monkeypat
         return found
 
     with start_workers(Drifting(spec=settings(), drifts=False), settings(workers=2)) as pool:
-        assert run_to_completion(errors(pool), 1) == ["a worker died"] * 4 + ["no worker is left"]
+        assert run_to_completion(errors(pool)) == ["a worker died"] * 4 + ["no worker is left"]
 
 
 def test_import_and_recapture(tmp_path, settings):

@@ -32,6 +32,6 @@ def test_an_environment_still_opening_at_an_interrupt_is_closed_or_not_waited_fo
 
     task = Slow()
     with pytest.raises(KeyboardInterrupt):
-        run_to_completion(use(task), threads=2)
+        run_to_completion(use(task))
     assert task.events == ["open", "close"] * opens_soon
     cancelled.set()

@@ -28,7 +28,7 @@ def test_figures_are_saved_and_no_model_library_is_imported(study, tmp_path, cli
 def test_nothing_but_a_report_is_overwritten(tmp_path, cli):
     run = invented_run(tmp_path / "run", 1)
     (tmp_path / "mine.html").write_text("mine")
-    assert "is not a report" in cli("report", run, "--out", tmp_path / "mine.html", code=2)
+    assert "did not write it as a report" in cli("report", run, "--out", tmp_path / "mine.html", code=2)
     assert ".html" in cli("report", run, "--out", run / "manifest.json", code=2)
     assert "holds no run" in cli("report", run / "labels", "--out", tmp_path / "r.html", code=2)
     assert "does not exist" in cli("report", tmp_path / "typo", "--out", tmp_path / "r.html", code=2)

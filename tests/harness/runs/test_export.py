@@ -64,8 +64,8 @@ def test_atif_has_a_step_a_turn_and_results_that_name_their_calls(run_path, tmp_
 def test_a_file_is_not_taken_for_a_folder_nor_the_reverse(run_path, tmp_path):
     (tmp_path / "file").touch()
     for format, out in [("predictions", tmp_path), ("parquet", tmp_path / "file"), ("atif", tmp_path / "file")]:
-        with pytest.raises(UserError, match="this format is written as a"):
-            export_run(run_path, format, out)
+        with pytest.raises(UserError, match=r"a folder is needed|did not write it"):
+            export_run(run_path, format, out, 0 if format == "predictions" else None)
 
 
 def test_predictions_count_what_a_guard_stopped_as_unfinished(run_path, tmp_path):

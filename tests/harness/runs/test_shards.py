@@ -1,3 +1,4 @@
+import errno
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ from safetensors.numpy import save_file
 from harness import ReplaySettings, Run, replay_run, run_task
 from harness.engine.loaded_model import LoadedModel
 from harness.runs.shards import merge_runs
+from probing.files import exclusive
 from tests.harness.doubling import Doubling
 from tests.harness.faults import assert_same
 
@@ -67,3 +69,13 @@ def test_shards_of_a_replay(finished_run, tmp_path):
         replay_run(finished_run, tmp_path / name, ReplaySettings(**steering, controls=1, limit=3, shard=shard))
     assert merge_runs([tmp_path / "0", tmp_path / "1"], tmp_path / "merged").stop_reasons == {"replay_cut": 9}
     assert_same(tmp_path / "merged", tmp_path / "whole")
+
+
+def test_read_only_shards_merge(shards, cli, monkeypatch):
+    def read_only(path, busy):
+        if path.parent.name != "whole":
+            raise OSError(errno.EROFS, "Read-only file system")
+        return exclusive(path, busy)
+
+    monkeypatch.setattr("harness.runs.store.exclusive", read_only)
+    assert cli("merge", "0", "1", "2", "--out", "whole", "--json")["traces"] == 8

@@ -137,3 +137,13 @@ def test_writers_take_turns(ledger):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: fill(Ledger(ledger.folder), 5), range(4)))
     assert len(ledger.events()) == 20
+
+
+def test_a_claim_is_not_tested_twice_at_once(ledger):
+    claim = registered(ledger)
+    with admission.admitted(ledger, claim, MODEL, ["a"]) as line:
+        with pytest.raises(Refusal, match="by another command"), admission.admitted(ledger, claim, MODEL, ["a"]):
+            pass
+        with admission.admitted(ledger, claim, MODEL.model_copy(update={"weights": "other"}), ["a"]):
+            ledger.append(Finished(started=line, outcome="passed"))
+    assert [attempt.outcome for attempt in read_history(ledger.folder).attempts] == ["passed", "unfinished"]

@@ -68,7 +68,7 @@ def test_csv_parquet_and_hub_rows_equal_json_lines(tmp_path, monkeypatch):
         writer.writerows(rows)
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
     hub = {("ScaleAI/SWE-bench_Pro", "v1", "test"): datasets.Dataset.from_list(rows)}
-    monkeypatch.setattr(datasets, "load_dataset", lambda path, name, split: hub[path, name, split])
+    monkeypatch.setattr(datasets, "load_dataset", lambda path, name, split, revision: hub[path, name, split])
     expected = contents(load(ROWS))
     for data in (tmp_path / "rows.csv", tmp_path / "rows.parquet", "hub"):
         assert contents(load(data)) == expected
