@@ -27,6 +27,16 @@ HYBRID = DENSE | {
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 WINDOWS = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GRANITE = {
+    "layer_types": ["full_attention"] * 4,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 96,
+    "position_embedding_type": "rope",
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.26,
+    "logits_scaling": 4.0,
+}
 FAMILIES = {
     "llama": DENSE,
     "mistral": DENSE | {"sliding_window": 24},
@@ -36,6 +46,12 @@ FAMILIES = {
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 32},
     "gemma3_text": DENSE | WINDOWS,
+    "granitemoehybrid": DENSE | GRANITE,
+    "smollm3": DENSE,
+    "gemma2": DENSE
+    | WINDOWS
+    | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
+    "gpt_oss": DENSE | WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt2": {"n_embd": 64, "n_layer": 4, "n_head": 4, "n_positions": 2048},
 }
 

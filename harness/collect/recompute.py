@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from harness.engine import plain_residuals
-from harness.engine.loading import blocks_of
+from harness.engine.anatomy import blocks_of
 from harness.runs.activations import Activations
 from harness.runs.stored import Edit
 
@@ -39,7 +39,7 @@ def compare(
 ) -> tuple[list[float], list[str]]:
     """The relative error of every stored vector of a trace, and what is wrong with those that fail."""
     stored_indices = activations.token_indices.tolist()
-    layers = _with_neighbours(list(activations.layers), model.config.num_hidden_layers)
+    layers = _with_neighbours(list(activations.layers), len(blocks_of(model)))
     indices = _with_neighbours(stored_indices, len(token_ids))
     with ExitStack() as hooks:
         for edit in edits:

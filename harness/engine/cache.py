@@ -1,8 +1,10 @@
 """The memory that sequences keep between steps: pages of keys and values, and slots of recurrent state."""
 
 import gc
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -11,7 +13,8 @@ from torch import Tensor
 
 from agents.errors import UserError
 from harness.common.memory import available_memory
-from harness.engine.loading import block_devices
+from harness.engine.anatomy import block_devices, text_config
+from harness.engine.mixers import AttentionLayer, DeltaNetLayer, Mixer
 from harness.engine.settings import EngineOptions
 
 PAGE = 64
@@ -51,40 +54,44 @@ class Snapshot:
 class _Store:
     """The cache of the layers on one device. It has no memory until `fill`."""
 
-    def __init__(self, model: Any, layers: list[int], device: torch.device) -> None:
-        config, self.dtype, self.device = model.config, model.dtype, device
-        kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-        self.linear = [layer for layer in layers if kinds[layer] == "linear_attention"]
-        self.attention = [layer for layer in layers if layer not in self.linear]
-        self.heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        self.head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        hybrid = "linear_attention" in kinds
-        self.conv_shape, self.recurrent_shape = _delta_net_shapes(config) if hybrid else ((0, 0), (0, 0, 0))
-        self.page_bytes = len(self.attention) * 2 * self.heads * PAGE * self.head_size * self.dtype.itemsize
-        self.slot_bytes = len(self.linear) * (
-            prod(self.conv_shape) * self.dtype.itemsize + prod(self.recurrent_shape) * 4
-        )
+    def __init__(self, mixers: dict[int, Mixer], dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self.device = dtype, device
+        self.attention: dict[tuple[int, int], list[int]] = defaultdict(list)
+        """The layers, by the number and size of their key heads. Each such group has a pool."""
+        self.linear: list[int] = []
+        self.shapes = DeltaNetLayer((0, 0), (0, 0, 0))
+        for layer, mixer in mixers.items():
+            if isinstance(mixer, AttentionLayer):
+                self.attention[mixer.heads, mixer.size].append(layer)
+            elif mixer:
+                self.linear.append(layer)
+                self.shapes = mixer
+        widths = sum(len(layers) * prod(shape) for shape, layers in self.attention.items())
+        self.page_bytes = 2 * PAGE * widths * dtype.itemsize
+        self.slot_bytes = len(self.linear) * (prod(self.shapes.history) * dtype.itemsize + prod(self.shapes.state) * 4)
 
     def fill(self, pages: int, slots: int) -> None:
         empty = partial(torch.empty, dtype=self.dtype, device=self.device)
-        self.pool = empty(len(self.attention), 2, pages, self.heads, PAGE * self.head_size)
-        self.conv = empty(len(self.linear), slots, *self.conv_shape)
-        self.recurrent = empty(len(self.linear), slots, *self.recurrent_shape, dtype=torch.float32)
+        self.pools = [
+            empty(len(layers), 2, pages, heads, PAGE * size) for (heads, size), layers in self.attention.items()
+        ]
+        self.conv = empty(len(self.linear), slots, *self.shapes.history)
+        self.recurrent = empty(len(self.linear), slots, *self.shapes.state, dtype=torch.float32)
 
 
 class Cache:
     """Full pages never change, so sequences with a common prefix share them."""
 
-    def __init__(self, model: Any, options: EngineOptions) -> None:
+    def __init__(self, model: Any, mixers: list[Mixer], options: EngineOptions) -> None:
         places = block_devices(model)
         self._stores = [
-            _Store(model, [layer for layer, place in enumerate(places) if place == device], device)
+            _Store({layer: mixers[layer] for layer, place in enumerate(places) if place == device}, model.dtype, device)
             for device in dict.fromkeys(places)
         ]
         self.page_bytes = sum(store.page_bytes for store in self._stores)
         self.slot_bytes = sum(store.slot_bytes for store in self._stores)
-        self.conv_history = self._stores[0].conv_shape[0]
-        pages, slots = _sizes(self._stores, options, model.config.max_position_embeddings)
+        self.conv_history = max(store.shapes.history[0] for store in self._stores)
+        pages, slots = _sizes(self._stores, options, text_config(model).max_position_embeddings)
 
         self.keys: dict[int, Tensor] = {}
         self.values: dict[int, Tensor] = {}
@@ -92,7 +99,7 @@ class Cache:
         self.recurrent: dict[int, Tensor] = {}
         for store in self._stores:
             store.fill(pages, slots)
-            for layer, (keys, values) in zip(store.attention, store.pool, strict=True):
+            for layer, (keys, values) in zip(chain(*store.attention.values()), chain(*store.pools), strict=True):
                 # Keys are stored transposed: scores and outputs are then both weighted sums of contiguous rows.
                 self.keys[layer], self.values[layer] = keys.unflatten(2, (-1, PAGE)), values.unflatten(2, (PAGE, -1))
             self.conv.update(zip(store.linear, store.conv, strict=True))
@@ -147,7 +154,7 @@ class Cache:
         return pages_for(tokens) * self.page_bytes + self.slot_bytes
 
     def _page(self, page: int) -> list[Tensor]:
-        return [store.pool[:, :, page] for store in self._stores]
+        return [pool[:, :, page] for store in self._stores for pool in store.pools]
 
     def _slot(self, slot: int) -> list[Tensor]:
         return [state[:, slot] for store in self._stores if store.linear for state in (store.conv, store.recurrent)]
@@ -180,12 +187,6 @@ def _sizes(stores: list[_Store], options: EngineOptions, max_context: int) -> tu
     if pages < 4:
         raise UserError(f"{min(budgets.values()) / 1e9:.3g} GB beside the weights is too little to run this model")
     return min(pages, wanted * pages_for(max_context), 1 << 18), slots
-
-
-def _delta_net_shapes(config: Any) -> tuple[tuple[int, int], tuple[int, int, int]]:
-    key_size, value_size = config.linear_key_head_dim, config.linear_value_head_dim
-    channels = 2 * config.linear_num_key_heads * key_size + config.linear_num_value_heads * value_size
-    return (config.linear_conv_kernel_dim - 1, channels), (config.linear_num_value_heads, key_size, value_size)
 
 
 def _free_memory(device: torch.device) -> int:

@@ -13,24 +13,26 @@ import torch
 
 from agents.errors import InfrastructureError, Overflow
 from harness.common.memory import HeapTrimmer, available_memory
+from harness.engine.anatomy import text_config, twin_of
 from harness.engine.cache import Cache, is_out_of_memory
 from harness.engine.executor import Executor, record_effects
 from harness.engine.interventions import Intervention
 from harness.engine.kernels import Kernels, kernels_for
-from harness.engine.loading import blocks_of, check_supported, twin_of, weights_environment
+from harness.engine.loading import weights_environment
 from harness.engine.packed_model import PackedModel
 from harness.engine.sampler import FAILED, adjust, draw
 from harness.engine.scheduler import Scheduler
 from harness.engine.self_check import SelfCheck
 from harness.engine.sequence import Compute, Draw, Request, Score, Sequence
 from harness.engine.settings import EngineOptions, check_layers
+from harness.engine.survey import survey
 
 
 class Engine:
     """Runs `model` for any number of sequences, capturing the outputs of the blocks `layers` where they ask for it.
 
     Await a sequence's methods in any asyncio loop: the engine steps for as long as a request is open.
-    It checks its kernels against the stock forward pass before it serves anything. With `capture_only` each pass stops
+    A model that it cannot run exactly is a `UserError`, before anything is served. With `capture_only` each pass stops
     at the deepest of `layers`, and nothing can be drawn or scored.
     """
 
@@ -43,15 +45,15 @@ class Engine:
         capture_only: bool = False,
         kernels: Kernels | None = None,
     ) -> None:
-        check_supported(model.config)
-        options = options or EngineOptions()
+        options, config = options or EngineOptions(), text_config(model)
         self.stock_model = model
         self.device: torch.device = model.device
-        self.width: int = model.config.hidden_size
-        self.vocab_size: int = model.config.vocab_size
-        self.max_context: int = model.config.max_position_embeddings
+        self.width: int = config.hidden_size
+        self.vocab_size: int = config.vocab_size
+        self.max_context: int = config.max_position_embeddings
         self.max_sequences = options.max_sequences
-        self.block_count = len(blocks_of(model))
+        self.mixers = survey(model).mixers
+        self.block_count = len(self.mixers)
         self.layers = list(layers)
         check_layers(layers, self.block_count)
         self.births = count()
@@ -67,10 +69,10 @@ class Engine:
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(self.device)
-        check = SelfCheck(model)
+        check = SelfCheck(model, with_logits=not capture_only)
         swap_gb = on_gpu * available_memory() / 2e9 if options.swap_gb is None else options.swap_gb
         step_tokens = options.step_tokens or (4096 if on_gpu else 512)
-        self.cache = Cache(model, options)
+        self.cache = Cache(model, self.mixers, options)
         self.scheduler = Scheduler(self.cache, options.max_sequences, step_tokens, int(swap_gb * 1e9), self.stats)
         self.executor: Executor = check.first_exact([kernels] if kernels else kernels_for(model), self)
         self.model: PackedModel = self.executor.model

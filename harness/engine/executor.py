@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.engine.anatomy import text_config
 from harness.engine.batch import Batch, BatchLayout, plan_edits, wanted_indices
 from harness.engine.cache import Cache
 from harness.engine.graphs import Graphs, shape_for
 from harness.engine.interventions import Applied, pack_terms
 from harness.engine.kernels import Kernels
+from harness.engine.mixers import Mixer
 from harness.engine.packed_model import PackedModel
 from harness.engine.scheduler import Span
 from harness.engine.sequence import Score, Sequence
@@ -20,12 +22,12 @@ LOGIT_VALUES = 1 << 25
 
 
 class Executor:
-    def __init__(self, model: Any, layers: list[int], kernels: Kernels, cache: Cache) -> None:
-        self.model = PackedModel(model, layers, kernels)
+    def __init__(self, model: Any, mixers: list[Mixer], layers: list[int], kernels: Kernels, cache: Cache) -> None:
+        self.model = PackedModel(model, mixers, layers, kernels)
         self._cache = cache
         self._device = model.device
-        self._logit_rows = max(LOGIT_VALUES // model.config.vocab_size, 1)
-        self._unchanged = pack_terms(model.config.hidden_size).to(model.device)
+        self._logit_rows = max(LOGIT_VALUES // text_config(model).vocab_size, 1)
+        self._unchanged = pack_terms(text_config(model).hidden_size).to(model.device)
         self._graphs = Graphs(self.model, cache, self._unchanged) if kernels.graphs else None
 
     @torch.inference_mode()

@@ -62,7 +62,10 @@ class LoadedModel:
     def load(cls, spec: ModelSpec, more_layers: Iterable[int] = (), *, capture_only: bool = False) -> Self:
         """With `capture_only` it cannot sample, and each pass stops at the deepest layer."""
         codec, weights = load_codec(spec), load_weights(spec)
-        layers = {*more_layers, *(spec.layers or default_layers(weights.config.num_hidden_layers))}
+        layers = {
+            *more_layers,
+            *(spec.layers or default_layers(weights.config.get_text_config(decoder=True).num_hidden_layers)),
+        }
         engine = harness.engine.Engine(weights, sorted(layers), spec, capture_only=capture_only)
         return cls(engine, codec, hub_commit(spec))
 

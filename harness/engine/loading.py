@@ -1,51 +1,18 @@
 """Loads a stock transformers model, and refuses those that the engine cannot run exactly."""
 
-import copy
 import gc
 import hashlib
 import os
-from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from agents.errors import UserError
+from harness.engine.anatomy import blocks_of as blocks_of, twin_of as twin_of
+from harness.engine.survey import check_config
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-FAMILIES = {
-    "gemma3_text",
-    "gpt2",
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "qwen3_5_text",
-    "qwen3_5_moe_text",
-}
-WRAPPERS = {"qwen3_5", "qwen3_5_moe"}
-UNSUPPORTED_SETTINGS = (
-    "add_cross_attention",
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "use_bidirectional_attention",
-)
-
-
-def check_supported(config: Any) -> None:
-    name = config.model_type
-    if name not in FAMILIES:
-        raise UserError(f"cannot run the {name!r} architecture exactly; supported: {', '.join(sorted(FAMILIES))}")
-    for setting in UNSUPPORTED_SETTINGS:
-        if getattr(config, setting, None):
-            raise UserError(f"cannot run a {name!r} model with {setting} exactly")
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in (rope, *rope.values()):
-        if isinstance(parameters, dict) and (kind := parameters.get("rope_type")) in ("dynamic", "longrope"):
-            # These rescale all positions by the longest one, so a cached key would depend on what follows it.
-            raise UserError(f"cannot run a {name!r} model with {kind!r} rotary scaling exactly")
 
 
 def load_model(
@@ -69,8 +36,8 @@ def load_model(
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(name, **source)
-        text_config = config.get_text_config() if config.model_type in WRAPPERS else config
-        check_supported(text_config)
+        text_config = config.get_text_config(decoder=True)
+        check_config(config)
         precision = (
             DTYPES[dtype] if dtype else _default_dtype(text_config.dtype or config.dtype, place["device_map"] == "cpu")
         )
@@ -115,31 +82,6 @@ def _default_dtype(stored: torch.dtype | None, on_cpu: bool) -> torch.dtype:
 
 def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001
-
-
-def blocks_of(model: Any) -> nn.ModuleList:
-    """The decoder blocks: layer L is the output of the one at index L."""
-    return model.base_model.h if model.config.model_type == "gpt2" else model.base_model.layers
-
-
-def block_devices(model: Any) -> list[torch.device]:
-    return [next(block.parameters()).device for block in blocks_of(model)]
-
-
-def twin_of(model: Any, block_count: int | None = None, attention: str | None = None) -> Any:
-    """A second set of the model's modules over the same weights; with `block_count`, of its first blocks only.
-
-    `attention` names a function registered with transformers' `AttentionInterface`.
-    """
-    twin = copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}).eval()
-    if attention:
-        twin.config._attn_implementation = attention  # noqa: SLF001
-    if block_count is not None:
-        del blocks_of(twin)[block_count:]
-        twin.config.num_hidden_layers = block_count
-        if kinds := getattr(twin.config, "layer_types", None):
-            twin.config.layer_types = kinds[:block_count]
-    return twin
 
 
 def fingerprint(model: Any) -> str:

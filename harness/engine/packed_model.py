@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from torch.nn.functional import pad
 
+from harness.engine.anatomy import Head, block_devices, blocks_of, body_of, twin_of
+from harness.engine.attention import ATTENTION
 from harness.engine.batch import Batch
-from harness.engine.delta_net import PackedDeltaNet
+from harness.engine.delta_net import PackedDeltaNet, delta_net_of
 from harness.engine.interventions import apply_terms
 from harness.engine.kernels import Kernels
-from harness.engine.loading import block_devices, blocks_of, twin_of
+from harness.engine.mixers import AttentionLayer, Mixer
 
 
 class PackedModel:
@@ -22,32 +24,25 @@ class PackedModel:
     Only what mixes tokens is replaced: attention, through transformers' own interface for that, and Gated DeltaNet.
     """
 
-    def __init__(self, model: Any, layers: Sequence[int], kernels: Kernels) -> None:
-        twin = twin_of(model, attention="rollprobe")
+    def __init__(self, model: Any, mixers: Sequence[Mixer], layers: Sequence[int], kernels: Kernels) -> None:
+        twin = twin_of(model, attention=ATTENTION)
         self.layers = layers
         self.kernels = kernels
-        self._home, self._devices = model.device, block_devices(model)
-        for layer, block in enumerate(blocks_of(twin)):
+        self._home, self._devices, self._mixers = model.device, block_devices(model), mixers
+        for layer, block in enumerate(blocks_of(twin)[: len(self._devices)]):
             block.forward = partial(self._run_block, layer, block.forward)
-            if mixer := getattr(block, "linear_attn", None):
+            if mixer := delta_net_of(block):
                 mixer.forward = PackedDeltaNet(mixer, kernels)
-        kernels.tune(twin)
-        self._embed, self._body, self._head = twin.get_input_embeddings(), twin.base_model, twin.get_output_embeddings()
+        self._body, self._head = body_of(twin), Head(model)
+        kernels.tune(self._body)
+        kernels.tune(self._head.module)
 
     @torch.inference_mode()
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The normalised output [tokens, width], and the residuals [wanted rows, layers, width]."""
-        output_TD = (
-            self._body(
-                inputs_embeds=self._embed(batch.index["ids"])[None],
-                position_ids=batch.index["positions"][None],
-                use_cache=False,
-                batch=batch,
-                kernels=self.kernels,
-            )
-            .last_hidden_state[0]
-            .to(self._home)
-        )
+        ids_1T, positions_1T = batch.index["ids"][None], batch.index["positions"][None]
+        output = self._body(ids_1T, position_ids=positions_1T, use_cache=False, batch=batch)
+        output_TD = output.last_hidden_state[0].to(self._home)
         if not self.layers:
             return output_TD, output_TD.new_empty(len(batch.index["wanted"]), 0, output_TD.shape[1])
         return output_TD, torch.stack([batch.residuals[layer] for layer in self.layers], dim=1)
@@ -61,6 +56,8 @@ class PackedModel:
     ) -> Tensor:
         device = self._devices[layer]
         batch = kwargs["batch"] = kwargs["batch"].on(device)
+        if isinstance(mixer := self._mixers[layer], AttentionLayer):
+            kwargs["attend"] = partial(self._attend, layer, mixer, batch)
         # Triton launches on the current GPU, whichever one the tensors are on.
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             output = forward(hidden, *args, **kwargs)
@@ -73,26 +70,16 @@ class PackedModel:
             batch.residuals[layer] = output[0].index_select(0, batch.index["wanted"]).to(self._home)
         return output
 
-
-def _attention(
-    module: Any,
-    query_1HTD: Tensor,
-    key_1HTD: Tensor,
-    value_1HTD: Tensor,
-    _mask: None,
-    *,
-    batch: Batch,
-    kernels: Kernels,
-    scaling: float,
-    sliding_window: int | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    keys_PHDS, values_PHSD = batch.cache.keys[module.layer_idx], batch.cache.values[module.layer_idx]
-    pages_T, offsets_T = batch.index["pages"], batch.index["offsets"]
-    keys_PHDS[pages_T, :, :, offsets_T] = key_1HTD[0].transpose(0, 1)
-    values_PHSD[pages_T, :, offsets_T] = value_1HTD[0].transpose(0, 1)
-    query_THD = query_1HTD[0].transpose(0, 1)
-    return kernels.attention(query_THD, keys_PHDS, values_PHSD, batch, scaling, sliding_window)[None], None
-
-
-AttentionInterface.register("rollprobe", _attention)
+    def _attend(
+        self, layer: int, mixer: AttentionLayer, batch: Batch, query_1HTD: Tensor, key_1HTD: Tensor, value_1HTD: Tensor
+    ) -> Tensor:
+        query_THD, key_THD, value_THD = (
+            (each if each.shape[-1] == mixer.size else pad(each, (0, mixer.size - each.shape[-1])))[0].transpose(0, 1)
+            for each in (query_1HTD, key_1HTD, value_1HTD)
+        )
+        keys_PHDS, values_PHSD = batch.cache.keys[layer], batch.cache.values[layer]
+        pages_T, offsets_T = batch.index["pages"], batch.index["offsets"]
+        keys_PHDS[pages_T, :, :, offsets_T] = key_THD
+        values_PHSD[pages_T, :, offsets_T] = value_THD
+        output_THD = self.kernels.attention(query_THD, keys_PHDS, values_PHSD, batch, mixer.scoring)
+        return output_THD[None, :, :, : value_1HTD.shape[-1]]

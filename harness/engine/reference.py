@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from harness.common.patching import replaced
-from harness.engine.loading import blocks_of
+from harness.engine.anatomy import blocks_of, body_of, path_to_blocks, text_config
 
 SHORT = 256
 """Up to this many tokens, Gated DeltaNet on the CPU costs nothing to speak of."""
@@ -25,7 +25,7 @@ def torch_delta_rule(model: Any) -> Iterator[None]:
 
     That library multiplies float32 in TF32, which moves residuals by 1e-3, and it is one of the things being checked.
     """
-    module, name = getmodule(model), "torch_chunk_gated_delta_rule"
+    module, name = getmodule(path_to_blocks(model)[-2]), "torch_chunk_gated_delta_rule"
     stock = getattr(module, name, None)
     if stock is None or model.device.type == "cpu":
         yield
@@ -49,10 +49,13 @@ def _stock_pass(model: Any, token_ids: Sequence[int]) -> Iterator[Tensor]:
 
 
 @torch.no_grad()
-def plain_output(model: Any, token_ids: Sequence[int]) -> Tensor:
-    """The normalised output [tokens, width] of one uncached pass of the model as transformers runs it."""
-    with _stock_pass(model, token_ids) as ids:
-        return model.base_model(ids, use_cache=False).last_hidden_state[0]
+def plain_output(model: Any, token_ids: Sequence[int], indices: list[int]) -> tuple[Tensor, Tensor]:
+    """The normalised output [indices, width] and the logits of one uncached pass, as transformers runs it."""
+    outputs = []
+    decoder = path_to_blocks(model)[-2]
+    with _stock_pass(model, token_ids) as ids, decoder.register_forward_hook(lambda *call: outputs.append(call[2])):
+        logits_TV = model(ids, use_cache=False).logits[0]
+    return outputs[0].last_hidden_state[0, indices].to(model.device), logits_TV[indices].to(model.device).float()
 
 
 @torch.no_grad()
@@ -66,7 +69,7 @@ def plain_logprobs(model: Any, token_ids: Sequence[int]) -> Tensor:
 def plain_residuals(model: Any, token_ids: Sequence[int], layers: Sequence[int], indices: Sequence[int]) -> Tensor:
     """Residuals [indices, layers, width], on the CPU. A long text goes in chunks, through transformers' own cache."""
     wanted_I, cache = torch.tensor(indices), None
-    found_ILD = torch.empty(len(indices), len(layers), model.config.hidden_size, dtype=model.dtype)
+    found_ILD = torch.empty(len(indices), len(layers), text_config(model).hidden_size, dtype=model.dtype)
 
     def record(column: int, _block: Any, _inputs: Any, output: Tensor) -> None:
         here_I = wanted_I // CHUNK == number
@@ -76,5 +79,5 @@ def plain_residuals(model: Any, token_ids: Sequence[int], layers: Sequence[int],
         for column, layer in enumerate(layers):
             hooks.enter_context(blocks_of(model)[layer].register_forward_hook(partial(record, column)))
         for number, chunk in enumerate(ids.split(CHUNK, dim=1)):  # noqa: B007  (`record` reads it)
-            cache = model.base_model(chunk, cache=cache, use_cache=ids.shape[1] > CHUNK).past_key_values
+            cache = body_of(model)(chunk, cache=cache, use_cache=ids.shape[1] > CHUNK).cache
     return found_ILD

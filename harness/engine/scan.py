@@ -14,12 +14,13 @@ from harness.common.arguments import Progress, silent
 from harness.common.concurrency import run_to_completion
 from harness.common.memory import available_memory
 from harness.engine import scan_sequences
+from harness.engine.anatomy import text_config
 from harness.engine.cache import is_out_of_memory
 from harness.engine.engine import Engine
-from harness.engine.loading import blocks_of, check_supported
 from harness.engine.scan_trees import TreeScan
 from harness.engine.self_check import check_trees
 from harness.engine.settings import EngineOptions, check_layers
+from harness.engine.survey import survey
 from harness.engine.token_pairs import Condition, TokenPair
 
 SHORT = 512
@@ -55,14 +56,16 @@ def _reporting_memory() -> Iterator[None]:
 class Scanner:
     """Runs short pairs as prefix trees, and long ones as engine sequences. The results differ by rounding only.
 
-    A model that is spread over several GPUs runs all pairs as sequences.
+    A tree goes through the blocks one at a time, on one device. So all pairs run as sequences if the model is spread
+    over several GPUs, or if its blocks hand each other more than the residual stream.
     """
 
     def __init__(self, model: Any, options: EngineOptions | None = None) -> None:
-        check_supported(model.config)
+        self._survey = survey(model)
         self.model, self.options = model, options or EngineOptions()
-        self.block_count, self.width = len(blocks_of(model)), model.config.hidden_size
-        self._spread = len({weight.device for weight in model.parameters()}) > 1
+        self.block_count, self.width = len(self._survey.mixers), text_config(model).hidden_size
+        spread = len({weight.device for weight in model.parameters()}) > 1
+        self._no_trees = spread or self._survey.shares_state or self._survey.final_norm is None
 
     @_reporting_memory()
     def margins(
@@ -120,7 +123,7 @@ class Scanner:
 
     def check(self, pairs: Sequence[TokenPair], layers: Sequence[int] = ()) -> tuple[list[int], list[int]]:
         """Check a request, and give the numbers of its short pairs and of its long ones."""
-        config = self.model.config
+        config = text_config(self.model)
         check_layers(layers, self.block_count)
         short: list[int] = []
         long: list[int] = []
@@ -131,12 +134,12 @@ class Scanner:
                 raise UserError(f"pair {number + 1} has {length:,} tokens, more than the model's context of {limit:,}")
             if not 0 <= min(pair.good + pair.bad) <= max(pair.good + pair.bad) < config.vocab_size:
                 raise UserError(f"pair {number + 1} has a token outside the model's vocabulary of {config.vocab_size}")
-            (long if pair.context or pair.length > SHORT or self._spread else short).append(number)
+            (long if pair.context or pair.length > SHORT or self._no_trees else short).append(number)
         return short, long
 
     @cached_property
     def _trees(self) -> TreeScan:
-        check_trees(self.model, trees := TreeScan(self.model, self.options.step_tokens))
+        check_trees(self.model, trees := TreeScan(self.model, self._survey, self.options.step_tokens))
         return trees
 
     @cached_property

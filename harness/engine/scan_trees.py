@@ -12,31 +12,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.engine.anatomy import Head, blocks_of, body_of, is_plain_linear, text_config, twin_of
+from harness.engine.attention import ATTENTION
+from harness.engine.delta_net import delta_net_of
 from harness.engine.interventions import apply_terms, pack_terms
 from harness.engine.kernels.portable import PortableKernels
-from harness.engine.loading import blocks_of, twin_of
+from harness.engine.mixers import AttentionLayer
+from harness.engine.survey import Survey
 from harness.engine.token_pairs import Condition, TokenPair
-from harness.engine.tree import ATTENTION, Tokens, Tree, TreeDeltaNet
+from harness.engine.tree import Tokens, Tree, TreeDeltaNet
 
 Block = Callable[[Tensor], Tensor]
 CACHED_LOGITS = 1 << 18
 
 
 class TreeScan:
-    def __init__(self, model: Any, pass_tokens: int | None = None) -> None:
+    def __init__(self, model: Any, survey: Survey, pass_tokens: int | None = None) -> None:
         twin, kernels, on_gpu = twin_of(model, attention=ATTENTION), PortableKernels(), model.device.type == "cuda"
         self._forwards = [block.forward for block in blocks_of(twin)]
         for block in blocks_of(twin):
             block.forward = _note_call
-            if mixer := getattr(block, "linear_attn", None):
+            if mixer := delta_net_of(block):
                 mixer.forward = TreeDeltaNet(mixer, kernels)
-        kernels.tune(twin)
-        self._body, self._head = twin.base_model, twin.get_output_embeddings()
-        self._norm = self._body.ln_f if model.config.model_type == "gpt2" else self._body.norm
-        self._device, self._width = model.device, model.config.hidden_size
+        self._body, self._norm, self._head = body_of(twin), twin.get_submodule(survey.final_norm), Head(model)
+        kernels.tune(self._body)
+        kernels.tune(self._head.module)
+        self._device, self._width, self._mixers = model.device, text_config(model).hidden_size, survey.mixers
+        self._linear = self._linear_head(model.get_output_embeddings())
         # On a CPU, larger tensors leave the cache, and the allocator maps their memory afresh each time.
         self._pass_tokens = pass_tokens or (max((1 << 24) // self._width, 2048) if on_gpu else 768)
-        self._logit_rows = max((1 << (27 if on_gpu else 22)) // model.config.vocab_size, 48)
+        self._logit_rows = max((1 << (27 if on_gpu else 22)) // text_config(model).vocab_size, 48)
 
     @torch.inference_mode()
     def margins(
@@ -64,7 +69,7 @@ class TreeScan:
                     changed = edits.apply(group, layer, tree, inputs, outputs)
                     for later in range(layer + 1, last + 1):
                         changed = edits.apply(group, later, tree, changed, blocks[later](changed))
-                    found_CP[group] = readout.margins(self._norm(changed), self._head, self._logit_rows)
+                    found_CP[group] = readout.margins(self._norm(changed), self._head, self._linear, self._logit_rows)
                     advance(len(group) * len(chunk))
             margins_CP[:, chunk] = found_CP.cpu()
         return margins_CP, edits.norms_C2.cpu()
@@ -83,6 +88,16 @@ class TreeScan:
                     kept[layer] = hidden[0]
             yield chunk, torch.stack([kept[layer] for layer in layers]).cpu(), tree.paths
 
+    @torch.inference_mode()
+    def _linear_head(self, layer: Any) -> Any:
+        """The head's linear layer, if the model leaves its output as it is, even where that is large."""
+        if not is_plain_linear(layer):
+            return None
+        output_1D = 100 * torch.randn(1, self._width, generator=torch.Generator().manual_seed(0)).to(layer.weight)
+        return (
+            layer if torch.equal(self._head(output_1D), self._head.module.get_output_embeddings()(output_1D)) else None
+        )
+
     def _chunks(self, pairs: Sequence[TokenPair]) -> Iterator[list[int]]:
         """Pairs that start alike and are of similar length, as many as fill a pass."""
         chunk: list[int] = []
@@ -100,6 +115,9 @@ class TreeScan:
         """The first block's input, and each block with the other arguments that the model itself would give it."""
         calls: list[tuple[Tensor, tuple[Any, ...], dict[str, Any]]] = []
         self._body(tree.ids_T[None], position_ids=tree.positions_T[None], use_cache=False, batch=tree, calls=calls)
+        for mixer, (_, _, kwargs) in zip(self._mixers, calls, strict=True):
+            if isinstance(mixer, AttentionLayer):
+                kwargs["attend"] = partial(tree.attend, mixer.scoring)
         bound = zip(self._forwards, calls, strict=True)
         return calls[0][0], [partial(_call, forward, args, kwargs) for forward, (_, args, kwargs) in bound]
 
@@ -143,7 +161,8 @@ class _Edits:
 class _Readout:
     """A margin is a signed sum of terms `logit - log normaliser`, one for each token after the shared prefix.
 
-    One logit needs one row of the head. Only a normaliser needs all of it, and where two texts part it cancels.
+    One logit needs one row of a linear head. Only a normaliser needs all of it, and where two texts part it cancels.
+    A head that scales or caps its logits, or is quantised or adapted, is run whole.
     """
 
     def __init__(self, pairs: Sequence[TokenPair], tree: Tree) -> None:
@@ -161,12 +180,20 @@ class _Readout:
         self._logits = torch.tensor(logits, dtype=torch.int64, device=device).view(-1, 4).unbind(1)
         self._normalisers = torch.tensor(normalisers, dtype=torch.int64, device=device).view(-1, 3).unbind(1)
 
-    def margins(self, output_CTD: Tensor, head: Any, logit_rows: int) -> Tensor:
+    def margins(self, output_CTD: Tensor, head: Head, linear: Any, logit_rows: int) -> Tensor:
         margins_CP = torch.zeros(len(output_CTD), self._count, dtype=torch.float64, device=output_CTD.device)
         pairs, signs, nodes, tokens = self._logits
-        logits = (output_CTD[:, nodes].float() * head.weight[tokens]).sum(-1)
-        if head.bias is not None:
-            logits += head.bias[tokens]
+        if linear is None:
+            parts = output_CTD[:, nodes].flatten(0, 1).split(logit_rows)
+            wanted = tokens.repeat(len(output_CTD))[:, None].split(logit_rows)
+            found = [
+                head(part).log_softmax(-1, dtype=torch.float32).gather(1, each)
+                for part, each in zip(parts, wanted, strict=True)
+            ]
+            return margins_CP.index_add_(1, pairs, (signs * torch.cat(found).view(len(output_CTD), -1)).double())
+        logits = (output_CTD[:, nodes].float() * linear.weight[tokens]).sum(-1)
+        if linear.bias is not None:
+            logits += linear.bias[tokens]
         margins_CP.index_add_(1, pairs, (signs * logits).double())
         pairs, signs, nodes = self._normalisers
         if len(nodes):

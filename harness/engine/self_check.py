@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from agents.errors import InfrastructureError
+from harness.engine.anatomy import refusal, text_config
 from harness.engine.executor import Executor
 from harness.engine.graphs import WARM_UP
 from harness.engine.kernels import Kernels
+from harness.engine.kernels.portable import PortableKernels
 from harness.engine.reference import plain_logprobs, plain_output
 from harness.engine.scheduler import Span
 from harness.engine.token_pairs import TokenPair
@@ -21,48 +23,71 @@ if TYPE_CHECKING:
 
 STOPS = [*range(5, 5 * WARM_UP + 6, 5), *range(80, 84 + WARM_UP)]
 """Short spans, a long one that crosses a page, and single tokens: enough of each that some replay a CUDA graph."""
+OTHER_STOPS = [*range(3, 3 * WARM_UP + 4, 3), *range(20, 24 + WARM_UP)]
+"""Of a second sequence, which comes first in every pass and must leave no mark."""
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
-"""Relative error of the model's output. Rounding stays well below it; a wrong cache or mask gives about 1."""
+"""Relative error of the output and the logits. Rounding stays well below it; a wrong cache or mask gives about 1."""
+HEAD_TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.002, torch.bfloat16: 0.01}
+"""Of the logits of the stock pass's own output, which only the head has rounded."""
 
 
 class SelfCheck:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, with_logits: bool) -> None:
         """Run the stock pass. This comes before the cache takes the device's free memory."""
-        self._model = model
-        self._tokens = _random_tokens(model, STOPS[-1], random.Random(0))
-        self._expected_SD = plain_output(model, self._tokens)[[stop - 1 for stop in STOPS]].float().to(model.device)
+        self._model, self._with_logits, rng = model, with_logits, random.Random(0)
+        self._texts = [_random_tokens(model, stops[-1], rng) for stops in (STOPS, OTHER_STOPS)]
+        self._output_SD, self._logits_SV = plain_output(model, self._texts[0], [stop - 1 for stop in STOPS])
 
     def first_exact(self, candidates: list[Kernels], engine: "Engine") -> Executor:
         """An executor with the first kernels that pass."""
         for kernels in candidates:
             try:
-                executor = Executor(self._model, engine.layers, kernels, engine.cache)
-                distances_S = (self._outputs(executor, engine) - self._expected_SD).norm(dim=-1)
-                # The second largest: in a mixture of experts, rounding can send one token to another expert.
-                error = float((distances_S / self._expected_SD.norm(dim=-1)).nan_to_num(torch.inf).topk(2).values[-1])
+                executor = Executor(self._model, engine.mixers, engine.layers, kernels, engine.cache)
+                if not (difference := self._difference(executor, engine)):
+                    return executor
+                problem = f"with the {kernels.name} kernels {difference}"
             except Exception as fault:  # a compiler or driver can fail in any way
                 if kernels is candidates[-1]:
                     raise
                 problem = f"the {kernels.name} kernels failed: {fault}"
-            else:
-                if error <= TOLERANCE[self._model.dtype]:
-                    return executor
-                problem = f"the {kernels.name} kernels differ from the stock forward pass by {error:.2g} (relative)"
             if kernels is not candidates[-1]:
                 logging.getLogger(__name__).warning("%s; trying slower ones", problem)
-        raise InfrastructureError(f"cannot run this {self._model.config.model_type} model exactly: {problem}")
+        # torch's own kernels are right wherever they run, so then the cause is in the model.
+        error = refusal(self._model.config, problem)
+        raise error if type(kernels) is PortableKernels else InfrastructureError(str(error))
+
+    def _difference(self, executor: Executor, engine: "Engine") -> str | None:
+        precision, logits = self._model.dtype, executor.model.logits
+        output_SD = self._outputs(executor, engine)
+        compared = [("outputs", output_SD, self._output_SD, TOLERANCE)]
+        if self._with_logits:
+            cached_SV, own_SV = logits(torch.cat([output_SD, self._output_SD])).chunk(2)
+            compared += [
+                ("logits", cached_SV, self._logits_SV, TOLERANCE),
+                ("head's logits", own_SV, self._logits_SV, HEAD_TOLERANCE),
+            ]
+        for name, found, expected, tolerance in compared:
+            errors_S = (found.float() - expected).norm(dim=-1) / expected.float().norm(dim=-1)
+            # The second largest: in a mixture of experts, rounding can send one token to another expert.
+            if (error := float(errors_S.nan_to_num(torch.inf).topk(2).values[-1])) > tolerance[precision]:
+                return f"its {name} differ from the stock forward pass by {error:.2g} (relative)"
+        return None
 
     def _outputs(self, executor: Executor, engine: "Engine") -> Tensor:
-        sequence, allocation, outputs = engine.sequence(), engine.cache.allocate(), []
-        sequence.append(self._tokens)
+        checked, other, outputs = engine.sequence(), engine.sequence(), []
+        checked.append(self._texts[0])
+        other.append(self._texts[1])
+        own, others = engine.cache.allocate(), engine.cache.allocate()
         try:
-            engine.cache.grow(allocation, STOPS[-1])
-            for stop in STOPS:
-                executor.run([Span(sequence, allocation, allocation.length, stop)])
-                outputs.append(sequence.last_output)
+            engine.cache.grow(own, STOPS[-1])
+            engine.cache.grow(others, OTHER_STOPS[-1])
+            for stop, other_stop in zip(STOPS, OTHER_STOPS, strict=True):
+                executor.run([Span(other, others, others.length, other_stop), Span(checked, own, own.length, stop)])
+                outputs.append(checked.last_output)
         finally:
-            engine.cache.release(allocation)
-        return torch.stack(outputs).float()
+            engine.cache.release(others)
+            engine.cache.release(own)
+        return torch.stack(outputs)
 
 
 def check_trees(model: Any, trees: "TreeScan") -> None:
@@ -88,4 +113,4 @@ def check_trees(model: Any, trees: "TreeScan") -> None:
 
 
 def _random_tokens(model: Any, count: int, rng: random.Random) -> list[int]:
-    return rng.choices(range(min(model.config.vocab_size, 2000)), k=count)
+    return rng.choices(range(min(text_config(model).vocab_size, 2000)), k=count)

@@ -5,18 +5,16 @@ copies of the T nodes, one for each condition. Only the mixing itself sees a pad
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention, silu
-from transformers import AttentionInterface
 
+from harness.engine.attention import Scoring, dense_attention, seen
 from harness.engine.delta_net import PackedDeltaNet
 from harness.engine.kernels.portable import CHUNK, delta_chunk
 
 Tokens = tuple[int, ...]
-ATTENTION = "rollprobe_tree"
 STATE_VALUES = 1 << 24
 """Values of recurrent state held at once."""
 SHORT_PATH = 64
@@ -53,36 +51,19 @@ class Tree:
         """From [C * S, L, ...] back to [C, T, ...]."""
         return values_SL.reshape(-1, self.padded_size, *values_SL.shape[2:]).index_select(1, self._cells_T)
 
-
-def _attention(
-    _module: Any,
-    query_CHTD: Tensor,
-    key_CHTD: Tensor,
-    value_CHTD: Tensor,
-    _mask: None,
-    *,
-    batch: Tree,
-    scaling: float,
-    sliding_window: int | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    query, key, value = (batch.spread(x.transpose(1, 2)).transpose(1, 2) for x in (query_CHTD, key_CHTD, value_CHTD))
-    length = query.shape[2]
-    window = min(sliding_window or length, length)
-    seen_LL = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
-    if query.is_cpu and query.dtype == torch.bfloat16 and length <= SHORT_PATH:
-        scores = (query * scaling).reshape(*key.shape[:2], -1, key.shape[3]) @ key.mT
-        scores.view(-1, length, length).masked_fill_(~seen_LL, -torch.inf)
-        output = (scores.softmax(-1) @ value).view(query.shape)
-    else:
-        mask_LL = seen_LL if window < length else None
-        output = scaled_dot_product_attention(
-            query, key, value, mask_LL, is_causal=mask_LL is None, scale=scaling, enable_gqa=True
-        )
-    return batch.collect(output.transpose(1, 2)), None
-
-
-AttentionInterface.register(ATTENTION, _attention)
+    def attend(self, scoring: Scoring, *inputs_CHTD: Tensor) -> Tensor:
+        """From queries, keys and values to outputs [C, T, heads, size]."""
+        query, key, value = (self.spread(x.transpose(1, 2)).transpose(1, 2) for x in inputs_CHTD)
+        length = query.shape[2]
+        unfused = scoring.softcap is not None or scoring.sinks_H is not None
+        if unfused or (query.is_cpu and query.dtype == torch.bfloat16 and length <= SHORT_PATH):
+            output = dense_attention(query, key, value, scoring)
+        else:
+            mask_LL = seen(length, scoring.window, query.device) if (scoring.window or length) < length else None
+            output = scaled_dot_product_attention(
+                query, key, value, mask_LL, is_causal=mask_LL is None, scale=scoring.scale, enable_gqa=True
+            )
+        return self.collect(output.transpose(1, 2))
 
 
 class TreeDeltaNet(PackedDeltaNet):

@@ -6,8 +6,9 @@ from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
+from harness.engine.anatomy import block_devices
+from harness.engine.attention import Scoring
 from harness.engine.batch import Batch
-from harness.engine.loading import block_devices
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -18,7 +19,7 @@ class Kernels(Protocol):
     """Whether a decoding step can be recorded as a CUDA graph."""
 
     def attention(
-        self, query_THD: Tensor, keys_PHDS: Tensor, values_PHSD: Tensor, batch: Batch, scale: float, window: int | None
+        self, query_THD: Tensor, keys_PHDS: Tensor, values_PHSD: Tensor, batch: Batch, scoring: Scoring
     ) -> Tensor:
         """Causal attention [tokens, heads, size] of each token over its own sequence's pages."""
 

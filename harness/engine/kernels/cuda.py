@@ -9,28 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.engine.anatomy import block_devices, text_config
+from harness.engine.attention import Scoring
 from harness.engine.batch import Batch
 from harness.engine.kernels import Function
 from harness.engine.kernels.triton_attention import paged_attention
 from harness.engine.kernels.triton_delta_rule import recur
-from harness.engine.loading import block_devices
 
 
 class CudaKernels:
     def __init__(self, model: Any) -> None:
         # In float32, exactness matters more than speed: flash-linear-attention would round products to TF32.
         self._fast = model.dtype != torch.float32
-        hybrid = "linear_attention" in (getattr(model.config, "layer_types", None) or ())
+        hybrid = "linear_attention" in (getattr(text_config(model), "layer_types", None) or ())
         self._chunked = self._fast and hybrid and find_spec("fla") is not None
         self.name = f"triton {version('triton')}" + (f", fla {version('fla-core')}" if self._chunked else "")
         # Experts are routed without asking the host only by the grouped matrix product, which needs bfloat16 on Hopper.
         grouped = model.dtype == torch.bfloat16 and torch.cuda.get_device_capability(model.device)[0] in (9, 10)
-        self.graphs = len(set(block_devices(model))) == 1 and (grouped or not getattr(model.config, "num_experts", 0))
+        experts = any(name.endswith("experts") for name, _ in model.named_modules())
+        self.graphs = len(set(block_devices(model))) == 1 and (grouped or not experts)
 
     def attention(
-        self, query_THD: Tensor, keys_PHDS: Tensor, values_PHSD: Tensor, batch: Batch, scale: float, window: int | None
+        self, query_THD: Tensor, keys_PHDS: Tensor, values_PHSD: Tensor, batch: Batch, scoring: Scoring
     ) -> Tensor:
-        return paged_attention(query_THD, keys_PHDS, values_PHSD, batch, scale, window)
+        return paged_attention(query_THD, keys_PHDS, values_PHSD, batch, scoring)
 
     def delta_rule(
         self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, states: Tensor, batch: Batch

@@ -4,9 +4,10 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from harness.common.memory import available_memory
+from harness.engine.anatomy import is_plain_linear
 
 
 @cache
@@ -29,5 +30,5 @@ def pack_weights(model: Any) -> None:
     size = sum(weight.nbytes for weight in model.parameters())
     if model.device.type == "cpu" and runs(model.dtype) and size < available_memory() / 3:
         for module in model.modules():
-            if type(module) is nn.Linear:
-                module.forward = partial(linear, packed(module.weight), module.bias)  # type: ignore[method-assign]
+            if is_plain_linear(module):
+                module.forward = partial(linear, packed(module.weight), module.bias)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.engine.attention import Scoring
 from harness.engine.batch import Batch
 from harness.engine.kernels import Function, onednn
 from harness.engine.kernels.portable_attention import AttentionPlan
@@ -19,11 +20,11 @@ class PortableKernels:
     graphs = False
 
     def attention(
-        self, query_THD: Tensor, keys_PHDS: Tensor, values_PHSD: Tensor, batch: Batch, scale: float, window: int | None
+        self, query_THD: Tensor, keys_PHDS: Tensor, values_PHSD: Tensor, batch: Batch, scoring: Scoring
     ) -> Tensor:
-        if window not in batch.plans:
-            batch.plans[window] = AttentionPlan(batch.layout, query_THD, keys_PHDS.shape[1], window)
-        return batch.plans[window].attend(query_THD * scale, keys_PHDS, values_PHSD)
+        if (kind := (keys_PHDS.shape, query_THD.shape, scoring.window)) not in batch.plans:
+            batch.plans[kind] = AttentionPlan(batch.layout, query_THD, keys_PHDS.shape[1], scoring.window)
+        return batch.plans[kind].attend(query_THD * scoring.scale, keys_PHDS, values_PHSD, scoring)
 
     def delta_rule(
         self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, states: Tensor, batch: Batch

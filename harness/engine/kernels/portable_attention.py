@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.engine.attention import Scoring, softmax
 from harness.engine.batch import BatchLayout, Indices
 from harness.engine.cache import PAGE, pages_for
 from harness.engine.kernels import onednn
@@ -34,6 +35,13 @@ def _mask(positions_Q: Indices, key_positions_QK: Indices, window: int | None, l
     age = positions_Q[:, None] - key_positions_QK
     hidden = torch.from_numpy((age < 0) | (age >= window) if window else age < 0).to(like.device)
     return like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+
+
+def _sinks(scoring: Scoring, kv_heads: int, head: int | slice, queries: int) -> Tensor | None:
+    """The sink of each row that a `Weigh` is given."""
+    if scoring.sinks_H is None:
+        return None
+    return scoring.sinks_H.view(kv_heads, -1)[head].repeat_interleave(queries, dim=-1)[..., None]
 
 
 def _weighted_sums(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
@@ -104,17 +112,19 @@ class _Bags:
         self.mask = _mask(positions_Q, first_Q[:, None] * PAGE + np.arange(width * PAGE), window, query)[:, None]
         self.rows = torch.from_numpy(rows_Q).to(query.device)
 
-    def attend(self, query_THD: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, query_THD: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         _, heads, size = query_THD.shape
         queries_ED = query_THD.reshape(-1, size).index_select(0, self.queries)
         scores_QHK = _weighted_sums(keys, self.key_rows, self.key_starts, queries_ED).view(len(self.rows), heads, -1)
-        scores_QHK += self.mask
+        scoring.capped(scores_QHK).add_(self.mask)
         if not len(self.shared):
-            return self._own_outputs(scores_QHK.softmax(-1), values)
+            sinks_H1 = None if scoring.sinks_H is None else scoring.sinks_H.view(-1, 1)
+            return self._own_outputs(softmax(scores_QHK, sinks_H1), values)
         own_HGK = scores_QHK.transpose(0, 1).reshape(keys.shape[1], -1, scores_QHK.shape[2])
 
         def weigh(shared: Tensor, head: int | slice) -> Tensor:
-            both = torch.cat([shared, own_HGK[head]], dim=-1).softmax(-1)
+            both = torch.cat([scoring.capped(shared), own_HGK[head]], dim=-1)
+            softmax(both, _sinks(scoring, keys.shape[1], head, len(self.rows)))
             weights, own_HGK[head] = both.tensor_split([shared.shape[-1]], dim=-1)
             return weights
 
@@ -136,12 +146,12 @@ class _Block:
     pages: Tensor
     mask: Tensor
 
-    def attend(self, query_THD: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        return _dense(query_THD[self.rows], keys, values, self.pages, self._weigh)
+    def attend(self, query_THD: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        def weigh(scores: Tensor, head: int | slice) -> Tensor:
+            scoring.capped(scores).view(-1, len(self.mask), scores.shape[-1])[:, :, -self.mask.shape[1] :] += self.mask
+            return softmax(scores, _sinks(scoring, keys.shape[1], head, len(self.mask)))
 
-    def _weigh(self, scores: Tensor, _head: int | slice) -> Tensor:
-        scores.view(-1, len(self.mask), scores.shape[-1])[:, :, -self.mask.shape[1] :] += self.mask
-        return torch.softmax(scores, -1, out=scores)
+        return _dense(query_THD[self.rows], keys, values, self.pages, weigh)
 
 
 class AttentionPlan:
@@ -164,10 +174,10 @@ class AttentionPlan:
             for group_Q, shared in [(rows_Q, 0)] if window else _by_prefix(layout, rows_Q):
                 self.parts.append(_Bags(layout, group_Q, shared, query, kv_heads, window))
 
-    def attend(self, query_THD: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, query_THD: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         if len(self.parts) == 1:
-            return self.parts[0].attend(query_THD, keys, values)
+            return self.parts[0].attend(query_THD, keys, values, scoring)
         output_THD = query_THD.new_empty(query_THD.shape)
         for part in self.parts:
-            output_THD[part.rows] = part.attend(query_THD, keys, values)
+            output_THD[part.rows] = part.attend(query_THD, keys, values, scoring)
         return output_THD

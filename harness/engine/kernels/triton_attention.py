@@ -5,9 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from harness.engine.attention import Scoring
 from harness.engine.batch import Batch
 from harness.engine.cache import PAGE
 
+LOG2_E = 1.4426950408889634
 PROGRAMS = 1024
 """Decoding has few queries, so each one's history is split until about this many programs share the work."""
 DECODE = {"BLOCK_Q": 16, "BLOCK_K": 64, "num_warps": 4, "num_stages": 2}
@@ -18,22 +20,24 @@ FLOAT32 = {"BLOCK_Q": 16, "BLOCK_K": 16, "num_warps": 4, "num_stages": 1}
 
 
 def paged_attention(
-    query_THD: Tensor, keys_PHDS: Tensor, values_PHSD: Tensor, batch: Batch, scale: float, window: int | None
+    query_THD: Tensor, keys_PHDS: Tensor, values_PHSD: Tensor, batch: Batch, scoring: Scoring
 ) -> Tensor:
     query_THD = query_THD.contiguous()
     output_THD = torch.empty_like(query_THD)
     _, heads, size = query_THD.shape
     kv_heads, layout, index = keys_PHDS.shape[1], batch.layout, batch.index
     group, width = heads // kv_heads, triton.next_power_of_2(size)
+    sinks_H = None if scoring.sinks_H is None else scoring.sinks_H.float().flatten() * LOG2_E
+    cap = None if scoring.softcap is None else scoring.softcap * LOG2_E
 
     def launch(first: int, spans: int, longest: int, target: Tensor, splits: int, tiles: dict[str, int]) -> None:
         tiles = FLOAT32 if query_THD.dtype == torch.float32 else tiles
         grid = (triton.cdiv(longest * group, tiles["BLOCK_Q"]) * splits, kv_heads, spans)
         _attend[grid](
             query_THD, keys_PHDS, values_PHSD, target, index["starts"], index["lengths"], index["table"],
-            index["table"].shape[1], first, splits, scale * 1.4426950408889634, window or 1 << 30,
+            index["table"].shape[1], first, splits, scoring.scale * LOG2_E, scoring.window or 1 << 30, sinks_H,
             KV_HEADS=kv_heads, GROUP=group, SIZE=size, WIDTH=width, PAGE=PAGE, PARTIAL=target is not output_THD,
-            **tiles,
+            CAP_LOG2=cap, **tiles,
         )  # fmt: skip
 
     if singles := layout.singles:
@@ -53,8 +57,8 @@ def paged_attention(
 )
 def _attend(
     queries, keys, values, outputs, starts, lengths, table, table_width, first_span, splits, scale_log2, window,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
-    PARTIAL: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+    sinks_log2, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    PAGE: tl.constexpr, PARTIAL: tl.constexpr, CAP_LOG2: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of a span's (token, query head) pairs that share a key head, over one split of their history.
 
@@ -80,6 +84,10 @@ def _attend(
     peak = tl.full([BLOCK_Q], -1e30, tl.float32)
     mass = tl.zeros([BLOCK_Q], tl.float32)
     total = tl.zeros([BLOCK_Q, WIDTH], tl.float32)
+    if sinks_log2 is not None:
+        # A sink is one more key, which only the first split counts.
+        peak = tl.where(split == 0, tl.load(sinks_log2 + kv_head * GROUP + pairs % GROUP), peak)
+        mass = tl.where(split == 0, mass + 1.0, mass)
     for block in range(low + split * share, tl.minimum(low + (split + 1) * share, high)):
         page = tl.load(table + span * table_width + block // (PAGE // BLOCK_K))
         base = (page * KV_HEADS + kv_head) * (SIZE * PAGE)
@@ -88,6 +96,8 @@ def _attend(
         value = tl.load(values + base + within[:, None] * SIZE + dims[None, :], mask=(dims < SIZE)[None, :], other=0.0)
         age = (before + token)[:, None] - (block * BLOCK_K + offsets)[None, :]
         scores = tl.dot(query, key, input_precision="ieee") * scale_log2
+        if CAP_LOG2 is not None:
+            scores = CAP_LOG2 * (2.0 * tl.sigmoid(2.0 / CAP_LOG2 * scores) - 1.0)
         scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)

@@ -40,7 +40,6 @@ def test_a_real_model_equals_its_plain_pass():
     ("config", "message"),
     [
         (AutoConfig.for_model("mamba"), "'mamba' architecture"),
-        (tiny_config("gemma3_text", attn_logit_softcapping=50.0), "attn_logit_softcapping"),
         (tiny_config("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "'dynamic' rotary"),
     ],
 )
