@@ -17,6 +17,7 @@ from torch import Tensor
 
 from harness.engine import plain_residuals
 from harness.engine.anatomy import blocks_of
+from harness.engine.quantization import precision_of
 from harness.runs.activations import Activations
 from harness.runs.stored import Edit
 
@@ -31,7 +32,7 @@ class Tolerance:
 
     @classmethod
     def of(cls, model: Any) -> "Tolerance":
-        return cls(each=EXACT, median=EXACT) if model.dtype.itemsize >= 4 else cls(each=0.5, median=0.05)
+        return cls(each=EXACT, median=EXACT) if precision_of(model).itemsize >= 4 else cls(each=0.5, median=0.05)
 
 
 def compare(
@@ -72,9 +73,11 @@ def rounding_error(model: Any, token_ids: Sequence[int], activations: Activation
     A deep model can amplify that beyond the usual bound on the median.
     """
 
+    eps = torch.finfo(precision_of(model)).eps
+
     def jitter(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
         noise = torch.rand(output.shape, generator=torch.Generator().manual_seed(0)).to(output.device) - 0.5
-        return (output * (1 + noise * 2 * torch.finfo(output.dtype).eps)).to(output.dtype)
+        return (output * (1 + noise * 2 * eps)).to(output.dtype)
 
     plain = partial(plain_residuals, model, token_ids, list(activations.layers), activations.token_indices.tolist())
     first = plain().float()

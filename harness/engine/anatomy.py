@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from agents.errors import UserError
 
@@ -22,6 +23,7 @@ def text_config(model: Any) -> Any:
 def path_to_blocks(model: Any) -> list[Any]:
     """The modules from the model itself down to its list of decoder blocks."""
     decoder = model.get_decoder()
+    decoder = decoder if isinstance(decoder, PreTrainedModel) else model  # Some families call their head so.
     lists = [
         module
         for module in decoder.modules()
@@ -46,6 +48,13 @@ def body_of(model: Any) -> Any:
     if head is None or not bodies:
         raise refusal(model.config, "it is not a decoder with a head that gives logits")
     return bodies[0]
+
+
+def towers_of(model: Any) -> list[str]:
+    """The names of the models, such as a vision tower, that a multimodal model holds beside its text model."""
+    path = path_to_blocks(model)
+    beside = [child for part in path[:-2] for child in part.children() if child not in path]
+    return [name for name, part in model.named_modules() if isinstance(part, PreTrainedModel) and part in beside]
 
 
 def is_plain_linear(module: Any) -> bool:

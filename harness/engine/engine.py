@@ -16,9 +16,9 @@ from harness.common.memory import HeapTrimmer, available_memory
 from harness.engine.anatomy import text_config, twin_of
 from harness.engine.cache import Cache, is_out_of_memory
 from harness.engine.executor import Executor, record_effects
+from harness.engine.fingerprints import weights_environment
 from harness.engine.interventions import Intervention
 from harness.engine.kernels import Kernels, kernels_for
-from harness.engine.loading import weights_environment
 from harness.engine.packed_model import PackedModel
 from harness.engine.sampler import FAILED, adjust, draw
 from harness.engine.scheduler import Scheduler

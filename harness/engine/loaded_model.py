@@ -15,27 +15,34 @@ from agents.errors import UserError
 from agents.settings import AgentSettings
 from harness.common.records import digest
 from harness.engine.settings import ModelSpec, WeightSettings, default_layers
+from harness.engine.sources import Repository, adapter_repository, locate, reading
 
-_DIFFERENCES = {"tokenizer": "another tokenizer or chat template", "weights": "other weights"}
+_DIFFERENCES = {
+    "tokenizer": "another tokenizer or chat template",
+    "all_weights": "other weights",
+    "weights": "other weights",
+}
 
 
 def load_codec(spec: ModelSpec) -> ChatCodec:
-    """The model's tokenizer and template, without its weights."""
+    """The model's tokenizer and template, without its weights. An adapter's own come first."""
     from transformers import AutoTokenizer
 
-    if spec.model.startswith(("/", ".", "~")) and not Path(spec.model).is_dir():
-        raise UserError(f"cannot load model {spec.model!r}: there is no such folder")
-    try:
+    base, adapter = locate(spec.model, spec.revision, spec.adapter)
+    with reading(f"model {spec.model!r}"):
+        source = adapter if adapter and adapter.file("tokenizer_config.json") else base
         tokenizer = AutoTokenizer.from_pretrained(
-            spec.model, revision=spec.revision, trust_remote_code=spec.trust_remote_code
+            source.name, revision=source.revision, trust_remote_code=spec.trust_remote_code
         )
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot load model {spec.model!r}: {error}") from error
+        if adapter and source is base and (template := adapter.file("chat_template.jinja")):
+            tokenizer.chat_template = template.read_text(encoding="utf-8")
     return ChatCodec(tokenizer, AgentSettings(thinking=spec.thinking).template_options)
 
 
 def load_weights(spec: WeightSettings) -> Any:
-    return harness.engine.load_model(spec.model, spec.dtype, spec.device, spec.revision, spec.trust_remote_code)
+    return harness.engine.load_model(
+        spec.model, spec.dtype, spec.device, spec.revision, spec.trust_remote_code, spec.adapter
+    )
 
 
 def tokenizer_hash(codec: ChatCodec) -> str:
@@ -43,12 +50,15 @@ def tokenizer_hash(codec: ChatCodec) -> str:
 
 
 def hub_commit(spec: WeightSettings) -> str | None:
-    from huggingface_hub import try_to_load_from_cache
+    return Repository(spec.model, spec.revision).commit()
 
-    if Path(spec.model).exists():
+
+def pinned_adapter(spec: WeightSettings) -> str | None:
+    """What names the loaded adapter from anywhere and at any later time: an absolute folder, or `name@commit`."""
+    if spec.adapter is None:
         return None
-    config = try_to_load_from_cache(spec.model, "config.json", revision=spec.revision)
-    return Path(config).parent.name if isinstance(config, str) else spec.revision
+    repository = adapter_repository(spec.adapter)
+    return f"{repository.name}@{commit}" if (commit := repository.commit()) else str(Path(spec.adapter).resolve())
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,8 @@ class LoadedModel:
     codec: ChatCodec
     revision: str | None
     """The hub commit that the weights came from; None for a folder."""
+    adapter: str | None = None
+    """As `pinned_adapter` gives it."""
 
     @classmethod
     def load(cls, spec: ModelSpec, more_layers: Iterable[int] = (), *, capture_only: bool = False) -> Self:
@@ -67,7 +79,7 @@ class LoadedModel:
             *(spec.layers or default_layers(weights.config.get_text_config(decoder=True).num_hidden_layers)),
         }
         engine = harness.engine.Engine(weights, sorted(layers), spec, capture_only=capture_only)
-        return cls(engine, codec, hub_commit(spec))
+        return cls(engine, codec, hub_commit(spec), pinned_adapter(spec))
 
     @cached_property
     def environment(self) -> dict[str, str]:
@@ -81,7 +93,9 @@ class LoadedModel:
 
 def model_difference(recorded: Mapping[str, Any], found: Mapping[str, Any]) -> str | None:
     """How two environments differ in their model, whatever their devices and libraries. A missing hash is skipped."""
-    shared = (key for key in _DIFFERENCES if key in recorded and key in found)
+    shared = [key for key in _DIFFERENCES if key in recorded and key in found]
+    if "all_weights" in shared and "weights" in shared:
+        shared.remove("weights")  # It adds nothing, and of a quantised model it can differ by device.
     return next((_DIFFERENCES[key] for key in shared if recorded[key] != found[key]), None)
 
 

@@ -1,16 +1,36 @@
-"""Loads a stock transformers model, and refuses those that the engine cannot run exactly."""
+"""Loads a stock transformers model, and refuses a checkpoint that it would not use whole."""
 
 import gc
-import hashlib
+import logging
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+)
+from transformers.utils import peft_utils
 
 from agents.errors import UserError
-from harness.engine.anatomy import blocks_of as blocks_of, twin_of as twin_of
+from harness.common.patching import replaced
+from harness.engine.adapters import Adapter
+from harness.engine.anatomy import blocks_of as blocks_of, refusal, towers_of, twin_of as twin_of
+from harness.engine.fingerprints import (
+    NOTES,
+    checkpoint_hashes,
+    fingerprint as fingerprint,
+    weights_environment as weights_environment,
+)
+from harness.engine.quantization import check_unquantized, loading_options, quantization_of, settle
+from harness.engine.sources import ADAPTER_CONFIG, Repository, locate, reading
 from harness.engine.survey import check_config
+from harness.engine.unused import noting_unused
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -21,8 +41,11 @@ def load_model(
     device: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    adapter: str | None = None,
 ) -> Any:
     """Load a causal language model from the hub or a folder; of a multimodal checkpoint, its text model.
+
+    `adapter` is a PEFT folder or hub name, with an optional `@revision`. An adapter given as `name` finds its base.
 
     The default device is the GPU if there is one; `all` spreads the blocks over every GPU. The default dtype is the
     checkpoint's, except on a CPU with no instructions for it, where float32 is many times faster.
@@ -33,31 +56,82 @@ def load_model(
     # oneDNN keeps code and buffers for 1,024 shapes by default, and ragged batches would fill that with 600 MB.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "192")
-    source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
-    try:
-        config = AutoConfig.from_pretrained(name, **source)
-        text_config = config.get_text_config(decoder=True)
+    base, adapter_files = locate(name, revision, adapter)
+    changes = Adapter(adapter_files) if adapter_files else None
+    source: dict[str, Any] = {"revision": base.revision, "trust_remote_code": trust_remote_code}
+    with reading(f"model {base.name!r}"), _quietly(), ExitStack() as patches:
+        if adapter_files and base.file(ADAPTER_CONFIG):
+            # transformers would apply the adapter beside the weights too, and report on its tensors alone.
+            patches.enter_context(replaced(peft_utils, "ADAPTER_CONFIG_NAME", "no_adapter.json"))
+        config = AutoConfig.from_pretrained(base.name, **source)
         check_config(config)
-        precision = (
-            DTYPES[dtype] if dtype else _default_dtype(text_config.dtype or config.dtype, place["device_map"] == "cpu")
-        )
-        # By default transformers would download compiled kernels from the hub and run them.
-        safe = {"use_safetensors": True, "use_kernels": False}
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=precision, output_loading_info=True, **place, **safe, **source
-        )
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot load model {name!r}: {error}") from error
-    except torch.OutOfMemoryError as error:
-        raise UserError(
-            f"model {name!r} does not fit on this GPU; the device `all` spreads it over all of them"
-        ) from error
-    model, report = loaded
-    if any(weight.is_meta for weight in model.parameters()):
-        raise UserError(f"model {name!r} does not fit on this machine's GPUs")
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(f"model {name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+        quantization = quantization_of(config)
+        stored = config.get_text_config(decoder=True).dtype or config.dtype
+        precision = DTYPES[dtype] if dtype else _default_dtype(stored, place["device_map"] == "cpu")
+        options = {"dtype": precision} | place | source | loading_options(quantization)
+        model = _load_whole(_auto_class(config, bool(changes and changes.needs_wrapper)), base, options)
+        notes = {}
+        if quantization:
+            notes = {"quantization": quantization} | checkpoint_hashes(model, base.weight_files())
+            settle(model)
+        else:
+            check_unquantized(base.weight_files())
+        if changes:
+            changes.apply(model)
+            notes["adapter"] = f"{changes.kind} {changes.digest()}"
+    for tower in towers_of(model):
+        model.set_submodule(tower, torch.nn.Identity())
+    setattr(model, NOTES, notes)
     return model.eval().requires_grad_(False)
+
+
+def _auto_class(config: Any, as_wrapper: bool) -> Any:
+    """The text model alone where transformers can load that from the checkpoint, and else the multimodal model."""
+    causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if (as_wrapper or not causal) and type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        return AutoModelForMultimodalLM
+    if not causal:
+        raise refusal(config, "it is not a causal language model")
+    return AutoModelForCausalLM
+
+
+def _load_whole(auto_class: Any, base: Repository, options: dict[str, Any]) -> Any:
+    # By default transformers would download compiled kernels from the hub and run them.
+    safe = {"use_safetensors": True, "use_kernels": False}
+    try:
+        with noting_unused() as unused:
+            model, report = auto_class.from_pretrained(
+                base.name, output_loading_info=True, ignore_mismatched_sizes=True, **safe, **options
+            )
+    except torch.OutOfMemoryError as error:
+        raise ValueError("it does not fit on this GPU; the device `all` spreads it over all of them") from error
+    if any(weight.is_meta for weight in model.parameters()):
+        raise ValueError("it does not fit on this machine's GPUs")
+    towers = tuple(f"{tower}." for tower in towers_of(model))
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(towers)):
+        raise ValueError(f"it lacks {len(missing)} of its weights, such as {missing[0]}")
+    if misfits := sorted(key for key, *_ in report["mismatched_keys"]):
+        raise ValueError(
+            f"{len(misfits)} of its weights have another shape than config.json says, such as {misfits[0]}"
+        )
+    if unused := {key for key in unused if not key.startswith(towers)}:
+        raise ValueError(f"{len(unused)} of its tensors would go unused, such as {min(unused)}")
+    return model
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers prints a table of the tensors that do not fit. Those that matter become one line here."""
+    logger = logging.getLogger("transformers.modeling_utils")
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
 
 
 def _placement(device: str | None) -> dict[str, Any]:
@@ -82,21 +156,3 @@ def _default_dtype(stored: torch.dtype | None, on_cpu: bool) -> torch.dtype:
 
 def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001
-
-
-def fingerprint(model: Any) -> str:
-    """A hash of 1,024 evenly spaced values of every weight, cut to what both 16-bit types hold.
-
-    So it is the same in every dtype, unless a float32 checkpoint was rounded to float16 on loading.
-    """
-    samples = [weight.flatten()[:: max(weight.numel() // 1024, 1)].bfloat16().cpu() for weight in model.parameters()]
-    return hashlib.sha256(torch.cat(samples).detach().half().numpy().tobytes()).hexdigest()[:16]
-
-
-def weights_environment(model: Any) -> dict[str, str]:
-    """Which weights these are, in what precision, and on what kind of device."""
-    return {
-        "weights": fingerprint(model),
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "device": torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "cpu",
-    }

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from harness.common.patching import replaced
 from harness.engine.anatomy import blocks_of, body_of, path_to_blocks, text_config
@@ -68,7 +69,9 @@ def plain_logprobs(model: Any, token_ids: Sequence[int]) -> Tensor:
 @torch.no_grad()
 def plain_residuals(model: Any, token_ids: Sequence[int], layers: Sequence[int], indices: Sequence[int]) -> Tensor:
     """Residuals [indices, layers, width], on the CPU. A long text goes in chunks, through transformers' own cache."""
-    wanted_I, cache = torch.tensor(indices), None
+    wanted_I, body, chunked = torch.tensor(indices), body_of(model), max(indices) >= CHUNK
+    # Without layer types, the default cache keeps only a `sliding_window` of tokens, even if the model has no window.
+    cache = DynamicCache() if chunked and not getattr(text_config(model), "layer_types", None) else None
     found_ILD = torch.empty(len(indices), len(layers), text_config(model).hidden_size, dtype=model.dtype)
 
     def record(column: int, _block: Any, _inputs: Any, output: Tensor) -> None:
@@ -79,5 +82,5 @@ def plain_residuals(model: Any, token_ids: Sequence[int], layers: Sequence[int],
         for column, layer in enumerate(layers):
             hooks.enter_context(blocks_of(model)[layer].register_forward_hook(partial(record, column)))
         for number, chunk in enumerate(ids.split(CHUNK, dim=1)):  # noqa: B007  (`record` reads it)
-            cache = body_of(model)(chunk, cache=cache, use_cache=ids.shape[1] > CHUNK).cache
+            cache = body(chunk, cache=cache, use_cache=chunked).cache
     return found_ILD

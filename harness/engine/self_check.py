@@ -13,6 +13,7 @@ from harness.engine.executor import Executor
 from harness.engine.graphs import WARM_UP
 from harness.engine.kernels import Kernels
 from harness.engine.kernels.portable import PortableKernels
+from harness.engine.quantization import precision_of
 from harness.engine.reference import plain_logprobs, plain_output
 from harness.engine.scheduler import Span
 from harness.engine.token_pairs import TokenPair
@@ -57,7 +58,7 @@ class SelfCheck:
         raise error if type(kernels) is PortableKernels else InfrastructureError(str(error))
 
     def _difference(self, executor: Executor, engine: "Engine") -> str | None:
-        precision, logits = self._model.dtype, executor.model.logits
+        precision, logits = precision_of(self._model), executor.model.logits
         output_SD = self._outputs(executor, engine)
         compared = [("outputs", output_SD, self._output_SD, TOLERANCE)]
         if self._with_logits:
@@ -105,7 +106,7 @@ def check_trees(model: Any, trees: "TreeScan") -> None:
     margins_P = trees.margins(pairs, [()], lambda _: None)[0][0]
     # A fault in one branch or in one kind of pair spoils half of them, and rounding only the odd one.
     error = float(((margins_P - torch.stack(expected)).abs() / torch.stack(spreads)).quantile(0.75))
-    if not error <= TOLERANCE[model.dtype]:
+    if not error <= TOLERANCE[precision_of(model)]:
         raise InfrastructureError(
             f"cannot scan this {model.config.model_type} model exactly: its margins differ from the stock forward "
             f"pass by {error:.2g} deviations of its logits"

@@ -19,6 +19,7 @@ from agents.errors import UserError
 from harness.engine.anatomy import body_of, path_to_blocks, refusal, text_config, twin_of
 from harness.engine.delta_net import delta_net_of
 from harness.engine.mixers import DeltaNetLayer, Mixer
+from harness.engine.sources import first_line
 from harness.engine.survey_attention import SURVEYING, AttentionReader, Unsupported
 
 IDS, POSITIONS = [5, 6, 7, 8, 5, 6, 7], [0, 1, 2, 3, 0, 1, 2]
@@ -61,7 +62,7 @@ def survey(model: Any) -> Survey:
         raise
     except Exception as error:  # the model's code, on inputs that it may not expect
         place = "its body" if watch.block is None else f"block {watch.block}"
-        fault = f"fails on packed tokens ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
+        fault = f"fails on packed tokens ({type(error).__name__}: {first_line(error)})"
         raise refusal(model.config, f"{place} {error if isinstance(error, Unsupported) else fault}") from error
 
 
@@ -97,7 +98,7 @@ class _Watch:
 
         ids_1T, positions_1T = (torch.tensor([row], device=self._model.device) for row in (IDS, POSITIONS))
         keyword = "cache" if "cache" in signature(body.forward).parameters else "past_key_values"
-        cache = {keyword: _WatchedCache(self._config, self._asked)}
+        cache = {keyword: _WatchedCache(self._asked)}
         with self._reader.noting_masks():
             output = body(ids_1T, position_ids=positions_1T, use_cache=True, batch=self, **cache).last_hidden_state
         if len(self._mixers) != len(blocks):
@@ -181,8 +182,8 @@ class _Watch:
 class _WatchedCache(DynamicCache):
     """Stays empty, and reports each use but the storing of keys and values."""
 
-    def __init__(self, config: Any, report: Callable[[str], None]) -> None:
-        super().__init__(config=config)
+    def __init__(self, report: Callable[[str], None]) -> None:
+        super().__init__()
         self._report = report
 
     def __getattribute__(self, name: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
@@ -75,7 +76,8 @@ class AttentionReader:
         last, keys_K = self._length - 1, torch.arange(self._length, device=device)
         zero, window = keys_K[:1], 0
         for position in (last, last - 1, last // 2, 0):
-            seen_K = rule(zero, zero, zero + position, keys_K).expand_as(keys_K)
+            with _PastTheEnd():
+                seen_K = rule(zero, zero, zero + position, keys_K).expand_as(keys_K)
             window = window or int(seen_K.sum())
             if seen_K[position + 1 :].any():
                 raise Unsupported("lets a token attend to later ones")
@@ -98,9 +100,24 @@ class AttentionReader:
             raise Unsupported("has an attention function that is not softmax attention")
 
 
+class _PastTheEnd(TorchFunctionMode):
+    """A rule may look up what kind of token is at a position. Those past the pass's end count as its last."""
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__:
+            table, indices = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
+            if all(isinstance(index, Tensor) for index in indices):
+                args = (
+                    table,
+                    tuple(index.clamp(max=size - 1) for index, size in zip(indices, table.shape, strict=False)),
+                )
+        return func(*args, **(kwargs or {}))
+
+
 def _noted_mask(**arguments: Any) -> Tensor:
+    mask = eager_mask(**arguments | {"allow_is_bidirectional_skip": False})
     # Each mask hides tokens by a value of its own, so that it is known again after a copy to another GPU.
-    mask = eager_mask(**arguments).clamp(min=-1024 * (len(_masks.get()) + 1))
+    mask = mask.clamp(min=-1024 * (len(_masks.get()) + 1))
     _masks.get().append((mask.clone(), arguments["mask_function"]))
     return mask
 

@@ -1,0 +1,86 @@
+"""Hashes that say whether two models have the same weights, on any device and in any dtype."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from torch.nn.functional import pad
+
+ROW = 1 << 12
+"""Words of 32 bits in one checksum."""
+NOTES = "rollprobe_notes"
+"""The attribute in which loading leaves what the model's weights cannot tell afterwards."""
+
+
+def fingerprint(model: Any) -> str:
+    """A hash of 1,024 evenly spaced values of every weight, cut to what both 16-bit types hold.
+
+    It misses most changes to a weight, and is kept because stored runs and probes may have no other.
+    """
+    samples = [weight.flatten()[:: max(weight.numel() // 1024, 1)].bfloat16().cpu() for weight in model.parameters()]
+    return hashlib.sha256(torch.cat(samples).detach().half().numpy().tobytes()).hexdigest()[:16]
+
+
+def weight_hashes(model: Any) -> dict[str, str]:
+    """The environment's `weights`, which is `fingerprint`, and `all_weights`, which reads every value.
+
+    Both are the same in every dtype, unless a float32 checkpoint was rounded to float16 on loading.
+    """
+    notes = getattr(model, NOTES, {})
+    whole = notes.get("all_weights") or _checksum(model.state_dict().values(), model.device)
+    if adapter := notes.get("adapter"):
+        whole = hashlib.sha256((whole + adapter).encode()).hexdigest()[:16]
+    return {"weights": notes.get("weights") or fingerprint(model), "all_weights": whole}
+
+
+def weights_environment(model: Any) -> dict[str, str]:
+    """Which weights these are, in what precision, and on what kind of device."""
+    device = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "cpu"
+    found = weight_hashes(model) | {"dtype": str(model.dtype).removeprefix("torch."), "device": device}
+    return getattr(model, NOTES, {}) | found
+
+
+def checkpoint_hashes(model: Any, files: Iterable[Path]) -> dict[str, str]:
+    """For a quantised model, just loaded. Its weights in memory differ by device, and change with its first pass."""
+
+    def tensors() -> Iterator[Tensor]:
+        for file in files:
+            with safe_open(file, "pt") as stored:
+                for name in sorted(stored.keys()):
+                    yield stored.get_tensor(name).reshape(-1).view(torch.uint8)
+
+    return {"weights": fingerprint(model), "all_weights": _checksum(tensors(), model.device)}
+
+
+@torch.no_grad()
+def _checksum(tensors: Iterable[Tensor], device: torch.device) -> str:
+    """Sums each row of words, times fixed odd factors, modulo 2^64; then hashes the sums.
+
+    Integer sums are exact in any order, so every device finds the same, and only one number in 4,096 leaves it.
+    """
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        place = device if tensor.is_cpu else tensor.device
+        # On a CPU a piece stays in the cache; on a GPU it is large enough to hide the launches.
+        pieces = tensor.reshape(-1).split(1 << (18 if place.type == "cpu" else 25))
+        sums = [_row_sums(piece.to(place)) for piece in pieces if len(piece)]
+        digest.update(torch.cat(sums).cpu().numpy().tobytes() if sums else b"")
+    return digest.hexdigest()[:16]
+
+
+def _row_sums(values: Tensor) -> Tensor:
+    octets = (values.bfloat16().half() if values.is_floating_point() else values.clone()).view(torch.uint8)
+    if spare := -len(octets) % (4 * ROW):
+        octets = pad(octets, (0, spare))
+    return octets.view(torch.int32).view(-1, ROW).long().mul_(_factors(values.device)).sum(1)
+
+
+@cache
+def _factors(device: torch.device) -> Tensor:
+    stream = bytearray(hashlib.shake_128(b"rollprobe").digest(8 * ROW))
+    return (torch.frombuffer(stream, dtype=torch.int64) | 1).to(device)

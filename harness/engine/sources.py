@@ -1,0 +1,97 @@
+"""Where a model's files are: its base checkpoint, and any adapter on top of that."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from agents.errors import UserError
+
+ADAPTER_CONFIG = "adapter_config.json"
+WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """The libraries report a bad or missing file with any kind of exception, and often in many lines."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"cannot load {what}: {first_line(error)}") from error
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A folder, or a hub name at a revision."""
+
+    name: str
+    revision: str | None = None
+
+    def file(self, name: str) -> Path | None:
+        """Downloads it if need be. None if there is no such file."""
+        if Path(self.name).is_dir():
+            return path if (path := Path(self.name, name)).is_file() else None
+        if self.name.startswith(("/", ".", "~")):
+            raise FileNotFoundError("there is no such folder")
+        from transformers.utils import cached_file
+
+        lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        found = cached_file(self.name, name, revision=self.revision, **lenient)
+        return Path(found) if found else None
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        return json.loads(path.read_text()) if (path := self.file(name)) else None
+
+    def weight_files(self) -> list[Path]:
+        if single := self.file(WEIGHTS):
+            return [single]
+        shards = sorted(set((self.json(WEIGHT_INDEX) or {}).get("weight_map", {}).values()))
+        return [path for shard in shards if (path := self.file(shard))]
+
+    def commit(self) -> str | None:
+        """The hub commit of the files that were loaded; None for a folder."""
+        from huggingface_hub import try_to_load_from_cache
+
+        if Path(self.name).exists():
+            return None
+        cached = (try_to_load_from_cache(self.name, n, revision=self.revision) for n in ("config.json", ADAPTER_CONFIG))
+        return next((Path(path).parent.name for path in cached if isinstance(path, str)), self.revision)
+
+
+def adapter_repository(adapter: str) -> Repository:
+    """`adapter` is a folder, a hub name, or `name@revision`."""
+    name, _, revision = (adapter, "", "") if Path(adapter).exists() else adapter.partition("@")
+    return Repository(name, revision or None)
+
+
+def locate(model: str, revision: str | None, adapter: str | None) -> tuple[Repository, Repository | None]:
+    """The base checkpoint and the adapter. `model` may itself be an adapter, which then names its base."""
+    named, given = Repository(model, revision), adapter_repository(adapter) if adapter else None
+    with reading(f"adapter {adapter!r}"):
+        if given and not given.file(ADAPTER_CONFIG):
+            raise FileNotFoundError(f"found no {ADAPTER_CONFIG} there")
+    with reading(f"model {model!r}"):
+        config = named.json(ADAPTER_CONFIG)
+        if config is None:
+            return named, given
+        if named.file(WEIGHT_INDEX) or named.file(WEIGHTS):
+            if given and Path(given.name).resolve() == Path(model).resolve():
+                return named, given
+            # The files do not say whether the weights have that adapter merged in already.
+            raise ValueError(f"it holds both weights and an adapter; apply it with --adapter {model}, or remove it")
+        if given:
+            raise ValueError("it is an adapter itself, and only one can be applied")
+        base = config.get("base_model_name_or_path")
+        if not base or (base.startswith(("/", ".", "~")) and not Path(base).is_dir()):
+            raise ValueError(f"it is an adapter whose base ({base}) is not here; use --model BASE --adapter {model}")
+        if Repository(base, config.get("revision")).file(ADAPTER_CONFIG):
+            raise ValueError(f"its base {base!r} holds an adapter too, and only one can be applied")
+    return Repository(base, config.get("revision")), named
