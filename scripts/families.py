@@ -37,12 +37,12 @@ LENGTHS = (reference.CHUNK + 90, 330, 131, 17)
 """The first is past the windows and chunks set below, and takes the audit's recompute through transformers' cache."""
 TOLERANCE = 1e-4
 """Of residuals, relative. Log-probabilities and margins get ten times that."""
-MOST_WEIGHTS = 200_000_000
+MOST_WEIGHTS = 250_000_000
 
 SIZES: dict[str, Any] = {
     "vocab_size|vocab_size_per_layer_input|unpadded_vocab_size|src_vocab_size|decoder_vocab_size": VOCABULARY,
     "hidden_size|d_model|n_embd|embed_dim|emb_dim|embedding_size|word_embed_proj_dim|out_hidden_size": WIDTH,
-    "text_hidden_size|adapter_(in|out)_dim|codebook_dim|moe_hidden_size|ple_embed_dim": WIDTH,
+    "(text|audio)_hidden_size|adapter_(in|out)(_dim|put_size)|codebook_dim|moe_hidden_size|ple_embed_dim": WIDTH,
     "num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers|num_(en|de)coder_layers|depth": BLOCKS,
     ".*intermediate_size.*|.*ffn_dim|.*ffn_hidden_size|d_ff|dff|d_inner|n_inner|mlp_dim": 96,
     "(swa_)?num_attention_heads|n_heads?|num_heads|(en|de)coder_attention_heads": 4,
@@ -77,7 +77,7 @@ def _rotary(*sections: int, **more: Any) -> dict[str, Any]:
 
 
 ALTERNATING = ["sliding_attention", "full_attention"] * 2
-MROPE = "qwen2_vl qwen2_5_vl qwen2_5_omni paddleocr_vl glm_ocr cosmos3_edge hy_v4_vl ernie4_5_vl_moe hunyuan_vl glm4v"
+MROPE = "qwen2_vl qwen2_5_vl qwen2_5_omni paddleocr_vl glm_ocr cosmos3_edge ernie4_5_vl_moe hunyuan_vl glm4v"
 CHANGES: dict[str, dict[str, Any]] = {f"{family}_text": _rotary(3, 3, 2) for family in MROPE.split()} | {
     "glm4v_moe_text": _rotary(2, 1, 1, partial_rotary_factor=0.5),
     "bailing_hybrid": {"n_group": 1, "num_expert_groups": 1},
@@ -104,9 +104,27 @@ CHANGES: dict[str, dict[str, Any]] = {f"{family}_text": _rotary(3, 3, 2) for fam
         "residual_multiplier": 0.26,
         "logits_scaling": 4.0,
     },
+    "emu3": {"vocabulary_map": {"<image>": 299, "<|extra_200|>": 298}},
+    "hy_v4_vl_text": _rotary(2, 1, 1),
+    "kolibri1_1": {"index_num_heads": 1},
+    "longcat_flash": {"head_dim": 8},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 160,
+        "indexer_compress_ratio": 4,
+    },
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_text/unchunked": {"attention_chunk_size": 4096},
+    "ministral3": {
+        "rope_parameters": {
+            "rope_type": "default",
+            "llama_4_scaling_beta": 0.5,
+            "original_max_position_embeddings": 160,
+        }
+    },
     "mamba2": {"num_heads": 8},
     "phi3/longrope": {
         "original_max_position_embeddings": 512,
@@ -164,6 +182,8 @@ def tiny_model(name: str) -> Any:
     for part, weight in model.named_parameters():
         if part.endswith("A_log"):
             weight.uniform_(-6, -1)  # The stock decay forgets within a few tokens, which would hide a lost state.
+        elif family.startswith("gemma4") and part.endswith("q_norm.weight"):
+            weight.fill_(0.25)  # Its scores have no other scale, and at 1 float32 itself is off by 1e-4.
         elif weight.is_floating_point() and not weight.std() > 0:
             weight.add_(0.1 * torch.randn_like(weight))  # A gate that starts at zero would hide its branch.
     return model
@@ -271,7 +291,7 @@ def markdown(verdicts: dict[str, Verdict]) -> str:
     """One row for each outcome, with the families that had it."""
     rows = defaultdict(list)
     for family, (kind, detail) in verdicts.items():
-        reason = re.sub(r"^block \d+", "a block", re.sub(r" \(.*\)$| in [A-Z]\w+", "", detail))
+        reason = re.sub(r"^block \d+", "a block", re.sub(r" \(.*\)$| in [A-Z]\w+|^cannot load .*?: ", "", detail))
         rows[f"refused: {reason}" if kind == "refused" else kind].append(family)
     ordered = sorted(rows.items(), key=lambda row: (row[0].partition(":")[0], -len(row[1])))
     lines = [f"| {outcome} | {len(families)} | {', '.join(families)} |" for outcome, families in ordered]

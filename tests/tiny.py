@@ -52,6 +52,7 @@ FAMILIES = {
     | WINDOWS
     | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
     "gpt_oss": DENSE | WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_next": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 32},
     "gpt2": {"n_embd": 64, "n_layer": 4, "n_head": 4, "n_positions": 2048},
 }
 
@@ -71,6 +72,8 @@ def tiny_model(family, vocab_size=256, seed=0, **changes):
         if name.endswith("A_log"):
             # The stock initial decay forgets within a few tokens, which would hide a lost recurrent state.
             parameter.data.uniform_(-6, -1)
+        if name.endswith("sinks"):
+            parameter.data.normal_(2, 2)
     return model.eval().requires_grad_(False)
 
 

@@ -3,12 +3,15 @@
 In float32 a bound on the relative error says everything. In 16 bits it cannot: on SmolLM2-135M rounding moves the
 median vector by 1% but the odd one by 27%, while the next layer's output can be within 1%. So there the median is
 bounded tightly, each vector loosely, and no vector may fit a neighbouring token or layer much better than its own.
+
+A few models magnify even float32's rounding: two plain passes of Pythia-70M differ by 1e-3. Where the float32 bound is
+missed, that is measured and allowed for.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,8 @@ from harness.runs.stored import Edit
 
 EXACT = 1e-4
 NEIGHBOUR_MARGIN = 2
+ROUNDING_MARGIN, MOST_ROUNDING = 4, 0.01
+"""In float32 a vector may be off by this multiple of what rounding does to the trace's worst one, up to this much."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,8 @@ class Tolerance:
 
     @classmethod
     def of(cls, model: Any) -> "Tolerance":
-        return cls(each=EXACT, median=EXACT) if precision_of(model).itemsize >= 4 else cls(each=0.5, median=0.05)
+        by_bytes = {4: cls(each=EXACT, median=EXACT), 2: cls(each=0.5, median=0.05), 1: cls(each=0.75, median=0.15)}
+        return by_bytes[min(precision_of(model).itemsize, 4)]
 
 
 def compare(
@@ -42,12 +48,20 @@ def compare(
     stored_indices = activations.token_indices.tolist()
     layers = _with_neighbours(list(activations.layers), len(blocks_of(model)))
     indices = _with_neighbours(stored_indices, len(token_ids))
-    with ExitStack() as hooks:
-        for edit in edits:
-            vectors_2D = torch.tensor(np.asarray(activations.steering)[edit.row], device=model.device)
-            hooks.enter_context(blocks_of(model)[edit.layer].register_forward_hook(_Steer(edit, *vectors_2D)))
-        plain = plain_residuals(model, token_ids, list(layers), list(indices)).float().numpy()
-    limit = Tolerance.of(model).each
+
+    def steered_pass() -> Tensor:
+        with ExitStack() as hooks:
+            for edit in edits:
+                vectors_2D = torch.tensor(np.asarray(activations.steering)[edit.row], device=model.device)
+                hooks.enter_context(blocks_of(model)[edit.layer].register_forward_hook(_Steer(edit, *vectors_2D)))
+            return plain_residuals(model, token_ids, list(layers), list(indices)).float()
+
+    @cache
+    def widened() -> float:
+        moved = float(_moved_by_rounding(model, steered_pass, torch.from_numpy(plain)).max())
+        return max(EXACT, min(ROUNDING_MARGIN * moved, MOST_ROUNDING))
+
+    plain, usual = steered_pass().numpy(), Tolerance.of(model).each
     errors, problems = [], []
     for layer, vectors in activations.layers.items():
         for index, vector in zip(stored_indices, vectors.astype(np.float32), strict=True):
@@ -60,6 +74,7 @@ def compare(
             own, nearest = distances[index, layer], min(distances, key=distances.__getitem__)
             errors.append(own / float(np.linalg.norm(plain[indices[index], layers[layer]])))
             where = f"the vector of token {index} at layer {layer}"
+            limit = widened() if usual == EXACT and EXACT < errors[-1] <= MOST_ROUNDING else usual
             if errors[-1] > EXACT and NEIGHBOUR_MARGIN * distances[nearest] < own:
                 problems.append(f"{where} is that of token {nearest[0]} at layer {nearest[1]}")
             elif not errors[-1] <= limit:
@@ -73,16 +88,19 @@ def rounding_error(model: Any, token_ids: Sequence[int], activations: Activation
     A deep model can amplify that beyond the usual bound on the median.
     """
 
-    eps = torch.finfo(precision_of(model)).eps
+    plain = partial(plain_residuals, model, token_ids, list(activations.layers), activations.token_indices.tolist())
+    return float(_moved_by_rounding(model, plain, plain().float()).median())
+
+
+def _moved_by_rounding(model: Any, plain: Callable[[], Tensor], first: Tensor) -> Tensor:
+    eps = min(torch.finfo(precision_of(model)).eps, torch.finfo(torch.bfloat16).eps)
 
     def jitter(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
         noise = torch.rand(output.shape, generator=torch.Generator().manual_seed(0)).to(output.device) - 0.5
         return (output * (1 + noise * 2 * eps)).to(output.dtype)
 
-    plain = partial(plain_residuals, model, token_ids, list(activations.layers), activations.token_indices.tolist())
-    first = plain().float()
     with model.get_input_embeddings().register_forward_hook(jitter):
-        return float(((plain() - first).norm(dim=-1) / first.norm(dim=-1)).median())
+        return (plain() - first).norm(dim=-1) / first.norm(dim=-1)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from harness.engine.sources import ADAPTER_CONFIG, Repository, reading
+from harness.engine.sources import Repository, reading
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 OUTSIDE_THE_BLOCKS = {"ADAPTION_PROMPT", "POLY", "XLORA"}
@@ -27,7 +27,7 @@ class Adapter:
 
         self._what = f"adapter {repository.name!r}"
         with reading(self._what):
-            self._settings = repository.json(ADAPTER_CONFIG) or {}
+            self._settings = repository.adapter_config() or {}
             if not (weights := repository.file(ADAPTER_WEIGHTS)):
                 raise FileNotFoundError(f"it has no {ADAPTER_WEIGHTS}, and pickled weights are never read")
             self._weights: Path = weights
@@ -57,8 +57,7 @@ class Adapter:
             try:
                 PeftModel.from_pretrained(model, folder, torch_device="cpu", strict_adapter_check="error")
             except RuntimeError as error:
-                # PEFT lists every tensor that does not fit.
-                raise ValueError(f"it does not fit this model: {' '.join(str(error).split())[:300]}") from error
+                raise ValueError(f"it does not fit this model: {error}") from error
 
     def digest(self) -> str:
         """Of the weights and of the settings, such as `lora_alpha`. PEFT writes its sets in any order."""

@@ -32,10 +32,13 @@ def weight_hashes(model: Any) -> dict[str, str]:
     Both are the same in every dtype, unless a float32 checkpoint was rounded to float16 on loading.
     """
     notes = getattr(model, NOTES, {})
-    whole = notes.get("all_weights") or _checksum(model.state_dict().values(), model.device)
+    if "all_weights" in notes:
+        hashes = {key: notes[key] for key in ("weights", "all_weights")}
+    else:
+        hashes = _hashes(model, model.state_dict().values())
     if adapter := notes.get("adapter"):
-        whole = hashlib.sha256((whole + adapter).encode()).hexdigest()[:16]
-    return {"weights": notes.get("weights") or fingerprint(model), "all_weights": whole}
+        return {key: hashlib.sha256((value + adapter).encode()).hexdigest()[:16] for key, value in hashes.items()}
+    return hashes
 
 
 def weights_environment(model: Any) -> dict[str, str]:
@@ -54,7 +57,11 @@ def checkpoint_hashes(model: Any, files: Iterable[Path]) -> dict[str, str]:
                 for name in sorted(stored.keys()):
                     yield stored.get_tensor(name).reshape(-1).view(torch.uint8)
 
-    return {"weights": fingerprint(model), "all_weights": _checksum(tensors(), model.device)}
+    return _hashes(model, tensors())
+
+
+def _hashes(model: Any, tensors: Iterable[Tensor]) -> dict[str, str]:
+    return {"weights": fingerprint(model), "all_weights": _checksum(tensors, model.device)}
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Loads a stock transformers model, and refuses a checkpoint that it would not use whole."""
 
+import copy
 import gc
 import logging
 import os
@@ -20,15 +21,15 @@ from transformers.utils import peft_utils
 from agents.errors import UserError
 from harness.common.patching import replaced
 from harness.engine.adapters import Adapter
-from harness.engine.anatomy import blocks_of as blocks_of, refusal, towers_of, twin_of as twin_of
+from harness.engine.anatomy import blocks_of as blocks_of, refusal, text_config, towers_of, twin_of as twin_of
 from harness.engine.fingerprints import (
     NOTES,
     checkpoint_hashes,
     fingerprint as fingerprint,
     weights_environment as weights_environment,
 )
-from harness.engine.quantization import check_unquantized, loading_options, quantization_of, settle
-from harness.engine.sources import ADAPTER_CONFIG, Repository, locate, reading
+from harness.engine.quantization import check_unquantized, loading_options, quantization_of, settle, unpack
+from harness.engine.sources import ADAPTER_CONFIG, WEIGHTS, Repository, locate, reading
 from harness.engine.survey import check_config
 from harness.engine.unused import noting_unused
 
@@ -70,19 +71,31 @@ def load_model(
         precision = DTYPES[dtype] if dtype else _default_dtype(stored, place["device_map"] == "cpu")
         options = {"dtype": precision} | place | source | loading_options(quantization)
         model = _load_whole(_auto_class(config, bool(changes and changes.needs_wrapper)), base, options)
-        notes = {}
+        notes, files = {}, base.weight_files()
         if quantization:
-            notes = {"quantization": quantization} | checkpoint_hashes(model, base.weight_files())
-            settle(model)
+            if not files:
+                raise FileNotFoundError(f"its weights are not in {WEIGHTS} or its shards")
+            notes = {"quantization": quantization} | checkpoint_hashes(model, files)
+            unpack(model, quantization)
         else:
-            check_unquantized(base.weight_files())
+            check_unquantized(files)
         if changes:
             changes.apply(model)
             notes["adapter"] = f"{changes.kind} {changes.digest()}"
+        if quantization:
+            settle(model.eval())
     for tower in towers_of(model):
-        model.set_submodule(tower, torch.nn.Identity())
+        stand_in = torch.nn.Identity()
+        stand_in.device = model.device  # Some models ask for it even when they are given only text.
+        model.set_submodule(tower, stand_in)
     setattr(model, NOTES, notes)
     return model.eval().requires_grad_(False)
+
+
+def untrained_like(model: Any) -> Any:
+    """A model of the same architecture and dtype on the CPU, with weights drawn from torch's default generator."""
+    auto_class = _auto_class(model.config, as_wrapper=text_config(model) is not model.config)
+    return auto_class.from_config(copy.deepcopy(model.config), dtype=model.dtype).eval().requires_grad_(False)
 
 
 def _auto_class(config: Any, as_wrapper: bool) -> Any:

@@ -1,5 +1,6 @@
 """The quantised checkpoints that the engine runs, all through transformers' own layers for them."""
 
+import logging
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
@@ -7,10 +8,14 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import Mxfp4Config
+from transformers.utils.quantization_config import Mxfp4Config
+
+from harness.engine.reference import plain_logprobs
 
 LIBRARIES = {"bitsandbytes": "bitsandbytes", "compressed-tensors": "compressed_tensors", "fp8": None, "mxfp4": None}
 """Each method, with the module that it needs."""
+EIGHT_BITS = torch.float8_e4m3fn
+"""The precision of a model whose layers round their inputs to 8 bits, of whichever kind."""
 UNAPPLIED = ("kv_cache_scheme", "transform_config")
 """Settings of compressed-tensors that act where the engine or transformers would leave them out."""
 
@@ -56,21 +61,37 @@ def check_unquantized(files: Iterable[Path]) -> None:
                     )
 
 
-@torch.no_grad()
+def unpack(model: Any, quantization: str) -> None:
+    """compressed-tensors gives its layers ordinary weights in their first pass, and an adapter needs those."""
+    if quantization.startswith("compressed-tensors"):
+        plain_logprobs(model, [0, 0])
+
+
 def settle(model: Any) -> None:
-    """Quantised layers unpack or repack their weights in their first pass. That must precede any twin of the model."""
+    """The first pass, in which layers load their kernels and may repack their weights.
+
+    It must precede any twin of the model, and follow any adapter: loading one corrupts repacked 4-bit weights.
+    """
     for module in model.modules():
         # bitsandbytes' kernel for such processors fails on other shapes, as of Gated DeltaNet's gates.
-        if getattr(module, "support_avx512bf16_for_cpu", False) and module.out_features % 32:
-            module.support_avx512bf16_for_cpu = False
-    model(torch.zeros(1, 2, dtype=torch.int64, device=model.device), use_cache=False)
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            fits = not module.out_features % 32 and not module.in_features % module.weight.quant_state.blocksize
+            module.support_avx512bf16_for_cpu = fits
+    # It would say at every product that it rounds its input.
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
+    plain_logprobs(model, [0, 0])
+    if precision_of(model) == EIGHT_BITS:
+        logging.getLogger(__name__).warning(
+            "this model rounds its activations to 8 bits, so a vector can move by several percent with its batch"
+        )
 
 
 def precision_of(model: Any) -> torch.dtype:
-    """The dtype whose tolerances apply. A layer that rounds its input is no more repeatable than bfloat16."""
-    for module in model.modules():
-        scheme = getattr(module, "quantization_scheme", None)
-        own_kernel = type(module).__module__.startswith(("bitsandbytes.", "transformers.integrations.finegrained_fp8"))
-        if own_kernel or (scheme and (scheme.input_activations or scheme.output_activations)):
-            return torch.bfloat16
-    return model.dtype
+    """The dtype whose tolerances apply: the coarsest to which a layer rounds its input."""
+    kinds = {type(module).__name__ for module in model.modules()}
+    schemes = filter(None, (vars(module).get("quantization_scheme") for module in model.modules()))
+    if kinds & {"FP8Linear", "Linear8bitLt"} or any(
+        each.input_activations or each.output_activations for each in schemes
+    ):
+        return EIGHT_BITS
+    return torch.bfloat16 if "Linear4bit" in kinds else model.dtype

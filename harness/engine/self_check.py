@@ -9,13 +9,15 @@ from torch import Tensor
 
 from agents.errors import InfrastructureError
 from harness.engine.anatomy import refusal, text_config
+from harness.engine.cache import is_out_of_memory
 from harness.engine.executor import Executor
 from harness.engine.graphs import WARM_UP
 from harness.engine.kernels import Kernels
 from harness.engine.kernels.portable import PortableKernels
-from harness.engine.quantization import precision_of
+from harness.engine.quantization import EIGHT_BITS, precision_of
 from harness.engine.reference import plain_logprobs, plain_output
 from harness.engine.scheduler import Span
+from harness.engine.sources import one_line
 from harness.engine.token_pairs import TokenPair
 
 if TYPE_CHECKING:
@@ -26,9 +28,9 @@ STOPS = [*range(5, 5 * WARM_UP + 6, 5), *range(80, 84 + WARM_UP)]
 """Short spans, a long one that crosses a page, and single tokens: enough of each that some replay a CUDA graph."""
 OTHER_STOPS = [*range(3, 3 * WARM_UP + 4, 3), *range(20, 24 + WARM_UP)]
 """Of a second sequence, which comes first in every pass and must leave no mark."""
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2, EIGHT_BITS: 0.5}
 """Relative error of the output and the logits. Rounding stays well below it; a wrong cache or mask gives about 1."""
-HEAD_TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.002, torch.bfloat16: 0.01}
+HEAD_TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.002, torch.bfloat16: 0.01, EIGHT_BITS: 0.05}
 """Of the logits of the stock pass's own output, which only the head has rounded."""
 
 
@@ -48,9 +50,9 @@ class SelfCheck:
                     return executor
                 problem = f"with the {kernels.name} kernels {difference}"
             except Exception as fault:  # a compiler or driver can fail in any way
-                if kernels is candidates[-1]:
+                if kernels is candidates[-1] and is_out_of_memory(fault):
                     raise
-                problem = f"the {kernels.name} kernels failed: {fault}"
+                problem = f"the {kernels.name} kernels failed: {one_line(fault)}"
             if kernels is not candidates[-1]:
                 logging.getLogger(__name__).warning("%s; trying slower ones", problem)
         # torch's own kernels are right wherever they run, so then the cause is in the model.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from agents.errors import UserError
@@ -13,19 +14,20 @@ ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def one_line(error: BaseException) -> str:
+    """Libraries write messages of many lines, and some list every tensor or class that they know."""
+    return shorten(str(error), 500, placeholder=" ...") or type(error).__name__
 
 
 @contextmanager
 def reading(what: str) -> Iterator[None]:
-    """The libraries report a bad or missing file with any kind of exception, and often in many lines."""
+    """The libraries report a bad or missing file with any kind of exception."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"cannot load {what}: {first_line(error)}") from error
+        raise UserError(f"cannot load {what}: {one_line(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,8 @@ class Repository:
     name: str
     revision: str | None = None
 
-    def file(self, name: str) -> Path | None:
-        """Downloads it if need be. None if there is no such file."""
+    def file(self, name: str, download: bool = True) -> Path | None:
+        """None if there is no such file."""
         if Path(self.name).is_dir():
             return path if (path := Path(self.name, name)).is_file() else None
         if self.name.startswith(("/", ".", "~")):
@@ -44,17 +46,19 @@ class Repository:
         from transformers.utils import cached_file
 
         lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        found = cached_file(self.name, name, revision=self.revision, **lenient)
+        found = cached_file(self.name, name, revision=self.revision, local_files_only=not download, **lenient)
         return Path(found) if found else None
 
-    def json(self, name: str) -> dict[str, Any] | None:
-        return json.loads(path.read_text()) if (path := self.file(name)) else None
+    def adapter_config(self) -> dict[str, Any] | None:
+        return json.loads(path.read_text(encoding="utf-8")) if (path := self.file(ADAPTER_CONFIG)) else None
 
     def weight_files(self) -> list[Path]:
-        if single := self.file(WEIGHTS):
+        """Those that loading has just read."""
+        if single := self.file(WEIGHTS, download=False):
             return [single]
-        shards = sorted(set((self.json(WEIGHT_INDEX) or {}).get("weight_map", {}).values()))
-        return [path for shard in shards if (path := self.file(shard))]
+        index = self.file(WEIGHT_INDEX, download=False)
+        shards = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else []
+        return [path for shard in shards if (path := self.file(shard, download=False))]
 
     def commit(self) -> str | None:
         """The hub commit of the files that were loaded; None for a folder."""
@@ -79,7 +83,7 @@ def locate(model: str, revision: str | None, adapter: str | None) -> tuple[Repos
         if given and not given.file(ADAPTER_CONFIG):
             raise FileNotFoundError(f"found no {ADAPTER_CONFIG} there")
     with reading(f"model {model!r}"):
-        config = named.json(ADAPTER_CONFIG)
+        config = named.adapter_config()
         if config is None:
             return named, given
         if named.file(WEIGHT_INDEX) or named.file(WEIGHTS):

@@ -17,9 +17,10 @@ from transformers import DynamicCache
 
 from agents.errors import UserError
 from harness.engine.anatomy import body_of, path_to_blocks, refusal, text_config, twin_of
+from harness.engine.cache import is_out_of_memory
 from harness.engine.delta_net import delta_net_of
 from harness.engine.mixers import DeltaNetLayer, Mixer
-from harness.engine.sources import first_line
+from harness.engine.sources import one_line
 from harness.engine.survey_attention import SURVEYING, AttentionReader, Unsupported
 
 IDS, POSITIONS = [5, 6, 7, 8, 5, 6, 7], [0, 1, 2, 3, 0, 1, 2]
@@ -58,11 +59,11 @@ def survey(model: Any) -> Survey:
     watch = _Watch(model)
     try:
         return watch.run()
-    except (UserError, torch.OutOfMemoryError):
-        raise
     except Exception as error:  # the model's code, on inputs that it may not expect
+        if isinstance(error, UserError) or is_out_of_memory(error):
+            raise
         place = "its body" if watch.block is None else f"block {watch.block}"
-        fault = f"fails on packed tokens ({type(error).__name__}: {first_line(error)})"
+        fault = f"fails on packed tokens ({type(error).__name__}: {one_line(error)})"
         raise refusal(model.config, f"{place} {error if isinstance(error, Unsupported) else fault}") from error
 
 
@@ -104,6 +105,11 @@ class _Watch:
         if len(self._mixers) != len(blocks):
             raise Unsupported("does not run each block once and in order")
         _check_apart(output, "after its last block")
+        bare, first_1T = body_of(twin_of(self._model, 0)), ids_1T[:, :PLANTED]
+        if not _same(
+            *(bare(first_1T, position_ids=given, use_cache=False)[0] for given in (None, positions_1T[:, :PLANTED]))
+        ):
+            raise Unsupported("does not count positions from 0")
         norm = self._norm[0] if self._norm and _same(self._norm[1], output) else None
         return Survey(self._mixers, norm, self._shares_state)
 
@@ -124,6 +130,7 @@ class _Watch:
         output = forward(*args, **kwargs, **({"attend": self._attend} if passed_on else {}))
         if getattr(output, "shape", None) != shape:
             raise Unsupported("returns more than the residual stream")
+        self._check_dtype(output)
         if not passed_on:
             raise Unsupported("is not passed the arguments that the model is given")
         if not _same(args[0], before):
@@ -140,6 +147,7 @@ class _Watch:
     def _attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if {query.shape[::2], key.shape[::2], value.shape[::2]} != {(1, len(IDS))}:
             raise Unsupported("attends over other things than its tokens")
+        self._check_dtype(key, value)
         self._mixes(self._reader.read(module, query, key, value, *args, **kwargs))
         if not self._attended:
             self._attended = True
@@ -154,6 +162,10 @@ class _Watch:
     def _delta_net(self, mixer: Any, hidden_states: Tensor, **_: Any) -> Tensor:
         self._mixes(DeltaNetLayer.of(mixer))
         return hidden_states
+
+    def _check_dtype(self, *tensors: Tensor) -> None:
+        if any(tensor.dtype != self._model.dtype for tensor in tensors):
+            raise Unsupported("computes in several precisions at once; use --dtype float32")
 
     def _mixes(self, mixer: Mixer) -> None:
         if self._mixers[-1] is not None:
@@ -187,12 +199,13 @@ class _WatchedCache(DynamicCache):
         self._report = report
 
     def __getattribute__(self, name: str) -> Any:
+        found = super().__getattribute__(name)
         if not name.startswith("_") and name != "update" and (report := vars(self).get("_report")):
             report(name)
-        return super().__getattribute__(name)
+        return found
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return keys, values
+    def update(self, *args: Any, **_: Any) -> tuple[Tensor, Tensor]:
+        return args[0], args[1]
 
 
 def _plant(_module: Any, _inputs: Any, embedded_1TD: Tensor) -> Tensor:

@@ -53,6 +53,12 @@ class AttentionReader:
         given = [name for name, each in arguments.items() if isinstance(each, Tensor) or each]
         if unknown := sorted(set(given) - known):
             raise Unsupported(f"gives its attention `{unknown[0]}`, which the engine does not apply")
+        # Where a mask is plainly causal, transformers gives its fused attention none, and this flag decides.
+        if self._stock_attention == "sdpa" and False in (
+            arguments.get("is_causal"),
+            getattr(module, "is_causal", True),
+        ):
+            raise Unsupported("lets a token attend to later ones")
         window = self._window(attention_mask)
         if (stated := arguments.get("sliding_window")) and stated < self._length and stated != window:
             raise Unsupported(f"states a window of {stated} tokens that its mask does not have")
@@ -115,9 +121,9 @@ class _PastTheEnd(TorchFunctionMode):
 
 
 def _noted_mask(**arguments: Any) -> Tensor:
-    mask = eager_mask(**arguments | {"allow_is_bidirectional_skip": False})
+    arguments["allow_is_bidirectional_skip"] = False
     # Each mask hides tokens by a value of its own, so that it is known again after a copy to another GPU.
-    mask = mask.clamp(min=-1024 * (len(_masks.get()) + 1))
+    mask = eager_mask(**arguments).clamp(min=-1024 * (len(_masks.get()) + 1))
     _masks.get().append((mask.clone(), arguments["mask_function"]))
     return mask
 

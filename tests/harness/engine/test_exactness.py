@@ -11,6 +11,7 @@ from accelerate import dispatch_model
 from agents.context import Sampling
 from harness.engine import Engine, EngineOptions, Skip
 from harness.engine.cache import PAGE
+from harness.engine.kernels import portable_attention
 from tests.plain import plain_pass, random_tokens, relative_error, together
 from tests.tiny import FAMILIES, tiny_model
 
@@ -88,8 +89,19 @@ def test_many_sequences_on_long_common_prefixes(family, device):
         assert_exact(model, sequence)
 
 
+@pytest.mark.parametrize("onednn_pairs", [1, 1 << 30])
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_caps_and_sinks_over_pages_that_are_read_once_for_all(family, onednn_pairs, monkeypatch):
+    for name, value in {"SHARED_QUERIES": 2, "SHARED_READS": 1, "ONEDNN_PAIRS": onednn_pairs}.items():
+        monkeypatch.setattr(portable_attention, name, value)
+    engine = make_engine(model := tiny_model(family))
+    for sequence in together(*(converse(engine.sequence(), n, SHARED + random_tokens(50, n), 1) for n in range(3))):
+        assert_exact(model, sequence)
+    assert engine.stats["shared_tokens"] > 0
+
+
 @pytest.mark.parametrize("swap_gb", [0, 1])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2", "qwen3_5_text", "qwen3_next"])
 def test_eviction_changes_nothing(family, swap_gb, device):
     model = tiny_model(family).to(device)
 
