@@ -18,34 +18,23 @@ NOTES = "rollprobe_notes"
 
 
 def fingerprint(model: Any) -> str:
-    """A hash of 1,024 evenly spaced values of every weight, cut to what both 16-bit types hold.
-
-    It misses most changes to a weight, and is kept because stored runs and probes may have no other.
-    """
-    samples = [weight.flatten()[:: max(weight.numel() // 1024, 1)].bfloat16().cpu() for weight in model.parameters()]
-    return hashlib.sha256(torch.cat(samples).detach().half().numpy().tobytes()).hexdigest()[:16]
+    """The environment's `weights`. It misses most changes, and is kept because older runs and probes have no other."""
+    return _with_adapter(model, _notes(model).get("weights") or _sample_hash(model))
 
 
 def weight_hashes(model: Any) -> dict[str, str]:
-    """The environment's `weights`, which is `fingerprint`, and `all_weights`, which reads every value.
+    """`weights`, and `all_weights`, which reads every value. Values are cut to what both 16-bit types hold.
 
-    Both are the same in every dtype, unless a float32 checkpoint was rounded to float16 on loading.
+    So both are the same in every dtype, unless a float32 checkpoint was rounded to float16 on loading.
     """
-    notes = getattr(model, NOTES, {})
-    if "all_weights" in notes:
-        hashes = {key: notes[key] for key in ("weights", "all_weights")}
-    else:
-        hashes = _hashes(model, model.state_dict().values())
-    if adapter := notes.get("adapter"):
-        return {key: hashlib.sha256((value + adapter).encode()).hexdigest()[:16] for key, value in hashes.items()}
-    return hashes
+    whole = _notes(model).get("all_weights") or _checksum(model.state_dict().values(), model.device)
+    return {"weights": fingerprint(model), "all_weights": _with_adapter(model, whole)}
 
 
 def weights_environment(model: Any) -> dict[str, str]:
-    """Which weights these are, in what precision, and on what kind of device."""
+    """Which weights these are, in what precision, and on what kind of device; and any adapter or quantisation."""
     device = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "cpu"
-    found = weight_hashes(model) | {"dtype": str(model.dtype).removeprefix("torch."), "device": device}
-    return getattr(model, NOTES, {}) | found
+    return _notes(model) | weight_hashes(model) | {"dtype": str(model.dtype).removeprefix("torch."), "device": device}
 
 
 def checkpoint_hashes(model: Any, files: Iterable[Path]) -> dict[str, str]:
@@ -57,11 +46,22 @@ def checkpoint_hashes(model: Any, files: Iterable[Path]) -> dict[str, str]:
                 for name in sorted(stored.keys()):
                     yield stored.get_tensor(name).reshape(-1).view(torch.uint8)
 
-    return _hashes(model, tensors())
+    return {"weights": _sample_hash(model), "all_weights": _checksum(tensors(), model.device)}
 
 
-def _hashes(model: Any, tensors: Iterable[Tensor]) -> dict[str, str]:
-    return {"weights": fingerprint(model), "all_weights": _checksum(tensors, model.device)}
+def _notes(model: Any) -> dict[str, str]:
+    return getattr(model, NOTES, {})
+
+
+def _with_adapter(model: Any, weights: str) -> str:
+    adapter = _notes(model).get("adapter")
+    return hashlib.sha256((weights + adapter).encode()).hexdigest()[:16] if adapter else weights
+
+
+def _sample_hash(model: Any) -> str:
+    """Of 1,024 evenly spaced values of every weight."""
+    samples = [weight.flatten()[:: max(weight.numel() // 1024, 1)].bfloat16().cpu() for weight in model.parameters()]
+    return hashlib.sha256(torch.cat(samples).detach().half().numpy().tobytes()).hexdigest()[:16]
 
 
 @torch.no_grad()

@@ -50,7 +50,11 @@ class WeightSettings(EngineOptions, LoadSettings):
     model: str = Field(min_length=1, description="A hub name or a folder, of a model or an adapter. Required.")
     revision: str | None = Field(None, description="The hub branch, tag or commit.")
     adapter: str | None = Field(
-        None, min_length=1, description="A PEFT adapter to apply: a folder, a hub name, or name@revision."
+        None,
+        min_length=1,
+        description="A PEFT adapter to apply: a folder, a hub name, or name@revision.",
+        # Stored hashes of settings, as in a checkpoint, were made without this one.
+        exclude_if=lambda adapter: adapter is None,
     )
     dtype: Dtype | None = Field(
         None, description="Default: the checkpoint's, or float32 on a CPU that lacks instructions for that."

@@ -96,10 +96,10 @@ class AttentionReader:
         eager = getattr(getmodule(type(module)), "eager_attention_forward", sdpa_attention_forward)
         stock = sdpa_attention_forward if self._stock_attention == "sdpa" else eager
         generator, device = torch.Generator().manual_seed(0), like[0].device
-        query, key, value = (torch.randn(each.shape, generator=generator).to(device) for each in like)
+        query, key, value = (torch.randn(each.shape, generator=generator).to(device, torch.float64) for each in like)
         length, size = query.shape[2:]
         query *= torch.logspace(-1, 2.5, length, device=device)[:, None] / (scoring.scale * size**0.5)
-        mask_LL = torch.where(seen(length, scoring.window, device), 0.0, -torch.inf)
+        mask_LL = torch.where(seen(length, scoring.window, device), 0.0, -torch.inf).double()
         expected = stock(module, query, key, value, mask_LL[None, None], **arguments)[0]
         found = dense_attention(query, key, value, scoring).transpose(1, 2)
         if found.shape != expected.shape or not torch.allclose(found, expected, atol=0.01):

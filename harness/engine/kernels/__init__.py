@@ -42,5 +42,7 @@ def kernels_for(model: Any) -> list[Kernels]:
     if all(device.type == "cuda" for device in block_devices(model)) and find_spec("triton"):
         from harness.engine.kernels.cuda import CudaKernels
 
-        return [CudaKernels(model), PortableKernels()]
+        fastest = CudaKernels(model)
+        # A layer that waits for the host, as some quantised ones do, cannot be recorded.
+        return [fastest, *([CudaKernels(model, graphs=False)] if fastest.graphs else []), PortableKernels()]
     return [PortableKernels()]

@@ -18,7 +18,7 @@ from harness.engine.kernels.triton_delta_rule import recur
 
 
 class CudaKernels:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, graphs: bool = True) -> None:
         # In float32, exactness matters more than speed: flash-linear-attention would round products to TF32.
         self._fast = model.dtype != torch.float32
         hybrid = "linear_attention" in (getattr(text_config(model), "layer_types", None) or ())
@@ -27,7 +27,7 @@ class CudaKernels:
         # Experts are routed without asking the host only by the grouped matrix product, which needs bfloat16 on Hopper.
         grouped = model.dtype == torch.bfloat16 and torch.cuda.get_device_capability(model.device)[0] in (9, 10)
         experts = any(name.endswith("experts") for name, _ in model.named_modules())
-        self.graphs = len(set(block_devices(model))) == 1 and (grouped or not experts)
+        self.graphs = graphs and len(set(block_devices(model))) == 1 and (grouped or not experts)
 
     def attention(
         self, query_THD: Tensor, keys_PHDS: Tensor, values_PHSD: Tensor, batch: Batch, scoring: Scoring
