@@ -118,6 +118,7 @@ CHANGES: dict[str, dict[str, Any]] = {f"{family}_text": _rotary(3, 3, 2) for fam
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_text/unchunked": {"attention_chunk_size": 4096},
+    "minimax_m3_vl_text/sparse": {"layer_types": ["full_attention", "indexed_attention"] * 2, "index_n_heads": 2},
     "ministral3": {
         "rope_parameters": {
             "rope_type": "default",

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -75,6 +75,14 @@ def tiny_model(family, vocab_size=256, seed=0, **changes):
         if name.endswith("sinks"):
             parameter.data.normal_(2, 2)
     return model.eval().requires_grad_(False)
+
+
+def tiny_wrapper(family):
+    """A multimodal Qwen3.5, as Qwen3.6-27B is."""
+    torch.manual_seed(0)
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = AutoConfig.for_model(family, text_config=tiny_config(f"{family}_text").to_dict(), vision_config=vision)
+    return AutoModelForImageTextToText.from_config(config).eval()
 
 
 def published_template(name):

@@ -28,7 +28,14 @@ from harness.engine.fingerprints import (
     fingerprint as fingerprint,
     weights_environment as weights_environment,
 )
-from harness.engine.quantization import check_unquantized, loading_options, quantization_of, settle, unpack
+from harness.engine.quantization import (
+    check_unquantized,
+    loading_options,
+    names_wrapped_layers,
+    quantization_of,
+    settle,
+    unpack,
+)
 from harness.engine.sources import ADAPTER_CONFIG, WEIGHTS, Repository, locate, reading
 from harness.engine.survey import check_config
 from harness.engine.unused import noting_unused
@@ -70,7 +77,8 @@ def load_model(
         stored = config.get_text_config(decoder=True).dtype or config.dtype
         precision = DTYPES[dtype] if dtype else _default_dtype(stored, place["device_map"] == "cpu")
         options = {"dtype": precision} | place | source | loading_options(quantization)
-        model = _load_whole(_auto_class(config, bool(changes and changes.needs_wrapper)), base, options)
+        as_wrapper = names_wrapped_layers(quantization) or bool(changes and changes.needs_wrapper)
+        model = _load_whole(_auto_class(config, as_wrapper), base, options)
         notes, files = {}, base.weight_files()
         if quantization:
             if not files:
@@ -123,7 +131,7 @@ def _load_whole(auto_class: Any, base: Repository, options: dict[str, Any]) -> A
     towers = tuple(f"{tower}." for tower in towers_of(model))
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(towers)):
         raise ValueError(f"it lacks {len(missing)} of its weights, such as {missing[0]}")
-    if misfits := sorted(key for key, *_ in report["mismatched_keys"]):
+    if misfits := sorted(key for key, *_ in report["mismatched_keys"] if not key.startswith(towers)):
         raise ValueError(
             f"{len(misfits)} of its weights have another shape than config.json says, such as {misfits[0]}"
         )

@@ -45,6 +45,14 @@ def loading_options(quantization: str | None) -> dict[str, Any]:
     return {"quantization_config": Mxfp4Config(dequantize=True)} if quantization == "mxfp4" else {}
 
 
+def names_wrapped_layers(quantization: str | None) -> bool:
+    """Whether a multimodal checkpoint must load whole, for the list of layers left unquantised to find them.
+
+    Only for `fp8` does transformers translate that list to the names of the text model alone.
+    """
+    return quantization not in (None, "fp8")
+
+
 def check_unquantized(files: Iterable[Path]) -> None:
     """transformers would take 8-bit weights at face value if the configuration does not say how to scale them."""
     for file in files:

@@ -44,9 +44,9 @@ def save_adapter(model, config, folder, size=0.05):
     return adapted.eval()
 
 
-def save_bitsandbytes(source, folder, **settings):
+def save_bitsandbytes(source, folder, auto_class=AutoModelForCausalLM, **settings):
     config = BitsAndBytesConfig(**settings)
-    AutoModelForCausalLM.from_pretrained(source, quantization_config=config, device_map="cpu").save_pretrained(folder)
+    auto_class.from_pretrained(source, quantization_config=config, device_map="cpu").save_pretrained(folder)
 
 
 def save_compressed(source, folder, scheme):

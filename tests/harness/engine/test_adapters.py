@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, PromptTuningConfig
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM
 
 from agents.errors import UserError
 from harness.engine import load_model
@@ -15,7 +15,7 @@ from harness.engine.settings import ModelSpec
 from harness.engine.token_pairs import TokenPair
 from tests.harness.engine.checkpoints import TOKENS, captured, save_adapter
 from tests.plain import plain_pass, relative_error
-from tests.tiny import tiny_config, tiny_model, tiny_tokenizer
+from tests.tiny import tiny_model, tiny_tokenizer, tiny_wrapper
 
 
 def lora(**changes):
@@ -81,9 +81,7 @@ def test_an_adapter_beside_the_weights_is_applied_only_on_request_and_once(tmp_p
 
 
 def test_an_adapter_of_a_multimodal_model_reaches_its_text_model(tmp_path):
-    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
-    config = AutoConfig.for_model("qwen3_5", text_config=tiny_config("qwen3_5_text").to_dict(), vision_config=vision)
-    wrapper = AutoModelForImageTextToText.from_config(config).eval()
+    wrapper = tiny_wrapper("qwen3_5")
     wrapper.save_pretrained(tmp_path / "base")
     merged = save_adapter(wrapper, lora(), tmp_path / "adapter").merge_and_unload()
     with torch.no_grad():

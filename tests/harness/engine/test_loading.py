@@ -9,14 +9,12 @@ from harness.engine.loaded_model import model_difference
 from harness.engine.loading import DTYPES, untrained_like
 from tests.harness.engine.checkpoints import TOKENS, captured, rewrite
 from tests.plain import plain_pass, random_tokens, relative_error
-from tests.tiny import SMOLLM, tiny_config, tiny_model
+from tests.tiny import SMOLLM, tiny_config, tiny_model, tiny_wrapper
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
 def test_a_multimodal_checkpoint_runs_as_its_text_model(family, tmp_path, device):
-    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
-    config = AutoConfig.for_model(family, text_config=tiny_config(f"{family}_text").to_dict(), vision_config=vision)
-    wrapper, tokens = AutoModelForImageTextToText.from_config(config).eval(), random_tokens(90, 0)
+    wrapper, tokens = tiny_wrapper(family), random_tokens(90, 0)
     wrapper.save_pretrained(tmp_path)
     with torch.no_grad():
         expected = wrapper(torch.tensor([tokens]), output_hidden_states=True).hidden_states[1:4]

@@ -5,7 +5,7 @@ import pytest
 import torch
 from compressed_tensors.quantization import preset_name_to_scheme
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from agents.errors import UserError
 from harness.engine import load_model
@@ -20,7 +20,7 @@ from tests.harness.engine.checkpoints import (
     save_fp8,
 )
 from tests.plain import plain_pass, relative_error
-from tests.tiny import tiny_model
+from tests.tiny import tiny_model, tiny_wrapper
 
 
 def compressed(preset):
@@ -54,6 +54,17 @@ def test_a_quantised_hybrid_equals_transformers_own_pass(save, name, tolerance, 
     assert ((captured(model) - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < tolerance
     assert before["quantization"] == name
     assert weights_environment(model) == before
+
+
+def test_a_multimodal_checkpoint_keeps_its_unquantised_layers(tmp_path):
+    tiny_wrapper("qwen3_5").save_pretrained(tmp_path / "whole")
+    kept = ["lm_head", "model.visual", "model.language_model.layers.0.linear_attn.in_proj_a"]
+    save_bitsandbytes(
+        tmp_path / "whole", tmp_path, AutoModelForImageTextToText, load_in_8bit=True, llm_int8_skip_modules=kept
+    )
+    with torch.no_grad():
+        stock = AutoModelForImageTextToText.from_pretrained(tmp_path)(torch.tensor([TOKENS]), output_hidden_states=True)
+    assert relative_error(captured(load_model(str(tmp_path), "float32", "cpu"))[:, 2], stock.hidden_states[3][0]) < 0.1
 
 
 def test_mxfp4_experts_are_unpacked(tmp_path):
