@@ -17,6 +17,19 @@ class Constraint(Protocol):
     def advance(self, token: int) -> None: ...
 
 
+class PresencePenalty:
+    """Lowers the logit of each token that occurs from index `start` on."""
+
+    def __init__(self, amount: float, start: int) -> None:
+        self.amount, self._read, self._seen = amount, start, set[int]()
+
+    def tokens(self, sequence: Sequence[int]) -> list[int]:
+        """Those to lower now. The sequence only grows, so only its new part is read."""
+        self._seen.update(sequence[self._read :])
+        self._read = len(sequence)
+        return list(self._seen)
+
+
 @dataclass(frozen=True)
 class Sampling:
     """How to draw one reply."""
@@ -33,6 +46,9 @@ class Sampling:
     """Called with each drawn token's index and id. True holds the residual of the token before it, which drew it."""
     deadline: float | None = None
     """A `time.monotonic()` value after which the reply is cut."""
+    top_k: int | None = None
+    min_p: float = 0.0
+    penalty: PresencePenalty | None = None
 
 
 class Context(Protocol):

@@ -7,17 +7,17 @@ from functools import lru_cache
 from itertools import pairwise, zip_longest
 from typing import Any
 
+from agents.call_formats import QWEN_XML
+from agents.call_readers import CALL_OPEN
 from agents.codec import ChatCodec
 from agents.errors import UserError
-from agents.parser import parse_reply
 from agents.plain_chat import with_text_content
 from agents.positions import ReplyLayout, layout_of
-from agents.syntax import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
+from agents.syntax import THINK_CLOSE, THINK_OPEN
 from agents.tools import Schema, bare_schema
 from agents.trace import Action, Call, Mark, Message, Position, StopReason, ToolResult, Trace, Turn
 
 ROLES = ("system", "user", "assistant", "tool")
-_MARKERS = re.compile(f"({THINK_OPEN}|{THINK_CLOSE}|{CALL_OPEN}|{CALL_CLOSE})")
 _REMEMBERED = 256
 
 
@@ -55,6 +55,8 @@ class Transcriber:
 
     def __init__(self, codec: ChatCodec) -> None:
         self.codec = codec
+        markers = (THINK_OPEN, THINK_CLOSE, *codec.call_format.markers)
+        self._markers = re.compile(f"({'|'.join(map(re.escape, markers))})")
         self._opening = lru_cache(_REMEMBERED)(lambda key: codec.opening(*json.loads(key)))
         self._between = lru_cache(_REMEMBERED)(lambda key: codec.continuation(json.loads(key), codec.end_id))
         self._turn = lru_cache(_REMEMBERED)(lambda key: self._lay_out(*json.loads(key)))
@@ -100,7 +102,7 @@ class Transcriber:
         self, message: dict[str, Any], after: list[dict[str, Any]], tools: list[Schema], start: int
     ) -> tuple[list[int], ReplyLayout, Turn]:
         codec, ids = self.codec, self._reply(message, bool(tools))
-        reply = parse_reply(codec.reply_text(ids), tools, in_thinking=codec.opens_thinking)
+        reply = codec.parse(ids, tools)
         layout = layout_of(codec, ids, start, len(reply.calls))
         answers = _results(message, after)[: len(reply.calls)]
         results = [ToolResult(output=answer["content"]) if answer else None for answer in answers]
@@ -116,7 +118,7 @@ class Transcriber:
         reasoning = message.get("reasoning_content") or message.get("reasoning")
         head, ids = "", list[int]()
         # A raw reply's own markers stay markers. No other control token can be written.
-        markers = {CALL_OPEN, CALL_CLOSE} if has_tools and not calls else set()
+        markers = {*codec.call_format.markers} if has_tools and not calls else set()
         if reasoning and codec.may_think:
             thought = vocabulary.quote(str(reasoning).strip())
             head = f"{THINK_OPEN}\n" * (not codec.opens_thinking) + f"{thought}\n{THINK_CLOSE}\n\n"
@@ -126,20 +128,21 @@ class Transcriber:
         else:
             ids = self._forced(Call(name="any", arguments={}))[0]
         text = ""
-        for part in _MARKERS.split(content):
+        for part in self._markers.split(content):
             text += part if part in markers else vocabulary.quote(part)
             if part == THINK_CLOSE:
                 markers -= {THINK_OPEN, THINK_CLOSE}
         if calls and content.strip():
-            text = text.rstrip() + "\n" * (1 + codec.writes_xml)
+            text = text.rstrip() + "\n" * (1 + (codec.call_format is QWEN_XML))
         ids += vocabulary.encode(head + text)
-        for number, call in enumerate(calls):
-            ids += vocabulary.encode("\n" * bool(number)) + self._forced(call)[1]
+        separator = codec.call_format.separator
+        for number, group in enumerate([calls] * bool(calls) if separator is None else [[call] for call in calls]):
+            ids += vocabulary.encode((separator or "") * bool(number)) + self._forced(*group)[1]
         return [*ids, codec.end_id]
 
-    def _forced(self, call: Call) -> tuple[list[int], list[int]]:
-        """What the template writes in place of reasoning, and the call."""
-        ids = self.codec.forced_reply(call)
+    def _forced(self, *calls: Call) -> tuple[list[int], list[int]]:
+        """What the template writes in place of reasoning, and the calls."""
+        ids = self.codec.forced_reply(*calls)
         [marker] = layout_of(self.codec, ids, 0, 1).calls
         return ids[:marker], ids[marker:-1]
 

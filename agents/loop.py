@@ -8,15 +8,15 @@ from itertools import takewhile
 from pydantic import ValidationError
 
 from agents import calling
+from agents.call_readers import ReplyError
 from agents.codec import ChatCodec
-from agents.context import Context, Sampling
+from agents.constraint import ReplyConstraint, reply_constraint
+from agents.context import Context, PresencePenalty, Sampling
 from agents.errors import UserError
-from agents.grammar import reply_constraint
-from agents.parser import Reply, parse_reply
+from agents.parser import Reply, looks_like_call
 from agents.positions import Watcher, layout_of
 from agents.settings import AgentSettings
-from agents.syntax import ReplyError
-from agents.tools import Tool
+from agents.tools import Respond, Tool
 from agents.trace import Action, Call, Mark, Message, Position, StopReason, ToolResult, Trace, Turn
 from agents.vocabulary import clean_text
 
@@ -43,7 +43,8 @@ class Episode:
     tokens end with the last reply: its results are appended by the step that needs them.
 
     With a `script`, its calls, or whole replies as ids, are forced through the model, one a turn. With `blocking`,
-    tools run in a thread. Without `live`, calls are recorded and not run.
+    tools run in a thread. `respond` is the user, who gets the replies that make no call. Without `live`, neither
+    tools nor the user are asked.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Episode:
         blocking: bool = True,
         live: bool = True,
         writer: ReplyWriter | None = None,
+        respond: Respond | None = None,
     ) -> None:
         self.context, self.codec, self.settings = context, codec, settings
         self.messages, self.seed, self.script, self.blocking = tuple(messages), seed, script, blocking
@@ -71,14 +73,18 @@ class Episode:
         self.live, self.writer = live, writer or ReplyWriter()
         self._reply_under_way: int | None = None
         self._first_mark = 0
+        self.respond = respond if settings.scaffold > 1 else None
+        self._constraint: ReplyConstraint | None = None
 
     def adopt(self, turns: Sequence[Turn]) -> None:
         """Take `turns` as played. Their tokens must be in the context."""
         self.turns = list(turns)
-        self.invalid_replies = len(list(takewhile(lambda turn: not turn.actions, reversed(turns))))
+        self.invalid_replies = len(list(takewhile(lambda turn: not turn.is_sound, reversed(turns))))
 
     async def rerun(self, turns: Sequence[Turn]) -> AsyncIterator[tuple[int, int, ToolResult, ToolResult]]:
-        """Run recorded calls again for what they do to the environment. The model keeps the recorded results.
+        """Repeat recorded calls, and replies to the user, for what they do to the environment.
+
+        The model keeps the recorded results.
 
         Yields the turn, the action, the recorded result and the new one wherever those two differ.
         """
@@ -86,6 +92,13 @@ class Episode:
             for index, action in enumerate(turn.actions):
                 if action.result and (found := await self._call(action.call)) != action.result:
                     yield number, index, action.result, found
+            if turn.to_user and (said := await self._ask_user(turn.content)) != turn.feedback:
+                yield (
+                    number,
+                    0,
+                    ToolResult(output=turn.feedback or ""),
+                    ToolResult(output=said or "", final=said is None),
+                )
 
     def resume(self, turns: Sequence[Turn], reply_start: int) -> None:
         """Go on after `turns`, in the middle of the reply that begins at `reply_start`.
@@ -144,9 +157,14 @@ class Episode:
 
         actions = await self._act(reply, deadline)
         error = reply.error if self.tools or layout.cut else None
-        self.turns.append(layout.turn(reply, actions, error, self._feedback(reply) if self.tools else None))
+        if to_user := not self.tools or self._is_for_user(reply):
+            feedback = None if layout.cut else await self._ask_user(reply.content)
+        else:
+            feedback = self._feedback(reply)
+        hurried = not forced and bool(self._constraint and self._constraint.hurried)
+        self.turns.append(layout.turn(reply, actions, error, feedback, to_user=to_user, hurried=hurried))
         self.marks += marks
-        self.invalid_replies = 0 if actions else self.invalid_replies + 1
+        self.invalid_replies = 0 if self.turns[-1].is_sound else self.invalid_replies + 1
         self.seconds += time.monotonic() - began
         return self._stop_reason()
 
@@ -155,8 +173,8 @@ class Episode:
             return self.codec.opening(self.messages, self.schemas)
         turn = self.turns[-1]
         messages: list[Message] = [
-            {"role": "tool", "name": action.call.name, "content": action.result.output}
-            for action in turn.actions
+            {"role": "tool", "name": action.call.name, "content": action.result.output, **named}
+            for action, named in zip(turn.actions, self._call_ids(turn), strict=True)
             if action.result
         ]
         if turn.feedback:
@@ -164,11 +182,18 @@ class Episode:
         in_thinking = turn.truncated and turn.reasoning is not None and not turn.reasoning_closed
         return self.codec.continuation(messages, self.context.tokens[-1], in_thinking=in_thinking)
 
+    def _call_ids(self, turn: Turn) -> list[Message]:
+        """A result names its call by the id that the model gave it, in the formats that have one."""
+        if not self.codec.call_format.has_ids:
+            return [{}] * len(turn.actions)
+        return [{"tool_call_id": call.id} for call in self.parse(self.context.tokens[turn.start : turn.end]).calls]
+
     def sampling(self, start: int, deadline: float | None) -> Sampling:
         """For the rest of the reply that begins at `start`."""
         settings, kept = self.settings, self.context.tokens[start:]
         constrained = settings.constrain and self.schemas
         constraint = reply_constraint(self.codec, self.schemas, settings.max_new_tokens) if constrained else None
+        self._constraint = constraint
         watch = Watcher(self.codec, start, settings.positions)
         for index, token in enumerate(kept, start):
             watch(index, token)
@@ -179,6 +204,9 @@ class Episode:
             stop_ids=self.codec.stop_ids,
             temperature=settings.temperature,
             top_p=settings.top_p,
+            top_k=settings.top_k,
+            min_p=settings.min_p,
+            penalty=PresencePenalty(settings.presence_penalty, start) if settings.presence_penalty else None,
             seed=self.seed,
             constraint=constraint,
             watch=watch,
@@ -186,8 +214,7 @@ class Episode:
         )
 
     def parse(self, ids: Sequence[int]) -> Reply:
-        text, cut = self.codec.reply_text(ids), self.codec.is_cut(ids)
-        return parse_reply(text, self.schemas, in_thinking=self.codec.opens_thinking, truncated=cut)
+        return self.codec.parse(ids, self.schemas)
 
     def _check_faithful(self, reply: Reply, wanted: Call) -> None:
         """XML has no escapes, so a scripted value that holds its closing tags would be run cut short."""
@@ -219,7 +246,27 @@ class Episode:
         result = calling.returned(given, ToolResult, f"the tool {call.name}", wanted)
         return result.model_copy(update={"output": clean_text(clip(result.output, self.settings.max_output_chars))})
 
+    def _is_for_user(self, reply: Reply) -> bool:
+        """Text with no call. An attempt at a call in the wrong form is a slip to point out, and no answer."""
+        if not self.respond or reply.calls or reply.error or not reply.content:
+            return False
+        return not (self.codec.vocabulary.first_control(reply.content) or looks_like_call(reply.content, self.tools))
+
+    async def _ask_user(self, text: str) -> str | None:
+        said = await calling.call(self.blocking, self.respond, text) if self.respond and self.live else None
+        if said is None:
+            return None
+        wanted = "the user's next message, or None to end the trace"
+        return clean_text(calling.returned(said or None, str, "the environment's respond", wanted) or "")
+
     def _feedback(self, reply: Reply) -> str | None:
+        if (
+            self.settings.scaffold > 1
+            and not (reply.calls or reply.error)
+            and looks_like_call(reply.content, self.tools)
+        ):
+            _, example = self.codec.written(Call(name="NAME", arguments={"KEY": "VALUE"}))
+            return f"Nothing ran. Write a call like this:\n{example}"
         if reply.error is None:
             return None if reply.calls else f"Your reply had no tool call. Call one of: {', '.join(self.tools)}."
         if reply.error is ReplyError.CALL_IN_THINKING:
@@ -236,7 +283,8 @@ class Episode:
 
     def _stop_reason(self) -> StopReason | None:
         settings, last = self.settings, self.turns[-1] if self.turns else None
-        answered = last is not None and not self.tools
+        # Where the user is not asked, nobody knows whether the trace would go on.
+        answered = last is not None and last.to_user and not last.feedback and (self.live or not self.respond)
         cut = last is not None and last.truncated
         handed_in = last is not None and any(action.result and action.result.final for action in last.actions)
         # In order of precedence: a limit that cut the reply comes before the invalid reply that it caused.

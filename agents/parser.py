@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from agents.syntax import JSON, BadCall, ReplyError, WrittenCall, outline_reply
+from agents.call_formats import HERMES, CallFormat, format_of
+from agents.call_readers import JSON, BadCall, ReplyError, WrittenCall
+from agents.syntax import outline_reply
 from agents.tools import Schema, bare_schema
 
 MAX_DEPTH = 32
@@ -23,6 +25,7 @@ class ParsedCall:
     arguments: dict[str, Any]
     offset: int
     """Where the call's opening marker starts in the reply."""
+    id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -38,20 +41,29 @@ class Reply:
     """What stands between the reasoning and the first of `calls`."""
 
 
-def parse_reply(text: str, tools: Iterable[Schema], *, in_thinking: bool = False, truncated: bool = False) -> Reply:
-    """Read the JSON and Qwen XML calls of one reply.
+def parse_reply(
+    text: str,
+    tools: Iterable[Schema],
+    *,
+    in_thinking: bool = False,
+    truncated: bool = False,
+    call_format: CallFormat | None = None,
+) -> Reply:
+    """Read the calls of one reply, by default in the format of its first.
 
     `tools` are JSON schemas, bare or in OpenAI's wrapper. `in_thinking` says that the prompt opened a reasoning
     block, and `truncated` that the reply was cut before its end-of-turn token.
     """
     schemas = {tool["name"]: tool.get("parameters") or {} for tool in map(bare_schema, tools)}
-    outline = outline_reply(text, in_thinking=in_thinking, truncated=truncated)
+    outline = outline_reply(
+        text, in_thinking=in_thinking, truncated=truncated, call_format=call_format or format_of(text) or HERMES
+    )
     calls, problem = [], outline.problem
     if truncated:
         problem = BadCall(ReplyError.TRUNCATED, "Your reply was cut off at the length limit. Be briefer.")
     try:
         for written in outline.calls:
-            calls.append(ParsedCall(written.name, _arguments(written, schemas), written.start))
+            calls.append(ParsedCall(written.name, _arguments(written, schemas), written.start, written.id))
     except BadCall as error:
         problem = problem if truncated else error
     return Reply(
@@ -61,6 +73,14 @@ def parse_reply(text: str, tools: Iterable[Schema], *, in_thinking: bool = False
         reasoning=text[outline.reasoning].strip() if outline.reasoning else None,
         reasoning_closed=outline.reasoning_closed,
         content=text[outline.body : calls[0].offset if calls else None].strip(),
+    )
+
+
+def looks_like_call(text: str, tool_names: Iterable[str]) -> bool:
+    """Whether text that holds no call was meant as one: it has a call's JSON, a tag of one, or `tool(...)`."""
+    names = "|".join(map(re.escape, tool_names))
+    return bool(
+        re.search(rf"""["']name["']:\s*+["'](?:{names})["']|</?tool_call|^\W{{0,9}}(?:{names})[({{]""", text, re.M)
     )
 
 

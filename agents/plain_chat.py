@@ -1,11 +1,12 @@
 """Tools, calls, results and system prompts as ordinary messages, for templates that have no form for them."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from agents.call_readers import CALL_CLOSE, CALL_OPEN
 from agents.errors import UserError
-from agents.syntax import CALL_CLOSE, CALL_OPEN
 from agents.tools import Schema, bare_schema
 
 Messages = list[dict[str, Any]]
@@ -51,6 +52,36 @@ def with_results_as_user(messages: Messages) -> Messages:
         turns.append(message)
         after_result = is_result
     return turns
+
+
+def with_user_in_result(messages: Messages) -> Messages:
+    """For a template that wants a reply after every result: what the user says joins the result before it."""
+    turns: Messages = []
+    for message in messages:
+        if message["role"] == "user" and turns and turns[-1]["role"] == "tool":
+            turns[-1] = turns[-1] | {"content": f"{_text(turns[-1])}\n\n{_text(message)}"}
+        else:
+            turns.append(message)
+    return turns
+
+
+def with_call_ids(messages: Sequence[Mapping[str, Any]]) -> Messages:
+    """Each call and its result with an id of nine letters or digits. Without ids, results follow the calls' order."""
+
+    def valid(id: Any, number: int) -> str:
+        return id if re.fullmatch("[A-Za-z0-9]{9}", str(id)) else f"call{number:05}"
+
+    named, waiting = list[dict[str, Any]](), list[tuple[Any, str]]()
+    for place, message in enumerate(map(dict, messages)):
+        if calls := message.get("tool_calls"):
+            waiting = [(call.get("id"), valid(call.get("id"), 10 * place + n)) for n, call in enumerate(calls)]
+            message["tool_calls"] = [call | {"id": id} for call, (_, id) in zip(calls, waiting, strict=True)]
+        elif message["role"] == "tool":
+            given = message.get("tool_call_id")
+            own = next((n for n, (id, _) in enumerate(waiting) if id == given), 0)
+            message["tool_call_id"] = waiting.pop(own)[1] if waiting else valid(given, place)
+        named.append(message)
+    return named
 
 
 def with_system_as_user(messages: Messages) -> Messages:

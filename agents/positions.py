@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from agents.codec import ChatCodec
 from agents.parser import Reply
-from agents.syntax import outline_reply
 from agents.trace import Action, Mark, Position, Turn
 
 THINK_STRIDE = 200
@@ -40,7 +39,9 @@ class ReplyLayout:
             for n, index in enumerate(found)
         ]
 
-    def turn(self, reply: Reply, actions: Iterable[Action], error: str | None, feedback: str | None) -> Turn:
+    def turn(
+        self, reply: Reply, actions: Iterable[Action], error: str | None, feedback: str | None, **flags: bool
+    ) -> Turn:
         return Turn(
             start=self.start,
             end=self.end,
@@ -52,14 +53,16 @@ class ReplyLayout:
             error=error,
             feedback=feedback,
             truncated=self.cut,
+            **flags,
         )
 
 
 def layout_of(codec: ChatCodec, reply: Sequence[int], start: int, call_count: int) -> ReplyLayout:
     """Lay out a reply that begins at index `start`, and whose first `call_count` calls were sound."""
     text, cut = codec.reply_text(reply), codec.is_cut(reply)
-    outline = outline_reply(text, in_thinking=codec.opens_thinking, truncated=cut)
-    opening = _tokens_holding("<", text, codec, reply, start)
+    outline = codec.outline(text, cut)
+    initials = {"<", *(text[call.start] for call in outline.calls)}
+    opening = {at: index for char in initials for at, index in _tokens_holding(char, text, codec, reply, start).items()}
     reasoning = range(start, start)
     if span := outline.reasoning:
         first = _tokens_holding(">", text, codec, reply, start)[span.start - 1] + 1 if span.start else start
@@ -93,6 +96,7 @@ class Watcher:
     def __init__(self, codec: ChatCodec, start: int, positions: Collection[Position]) -> None:
         self._codec = codec
         self._markers = Position.PRE_TOOL in positions or Position.THINK_END in positions
+        self._initials = {"<", *codec.call_format.initials}
         self._middles = Position.THINK_MID in positions
         self._ends = Position.TURN_END in positions
         self._reasoning_starts = [start] if codec.opens_thinking else []
@@ -107,4 +111,4 @@ class Watcher:
             # If the model opens a reasoning block itself, that is the reply's first tag.
             self._seen_tag = True
             self._reasoning_starts.append(index + 1)
-        return middle or (self._markers and "<" in piece)
+        return middle or (self._markers and not self._initials.isdisjoint(piece))

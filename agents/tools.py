@@ -7,6 +7,8 @@ from typing import Any
 from agents.trace import ToolResult
 
 Schema = Mapping[str, Any]
+Respond = Callable[[str], str | None]
+"""The user of a conversation: from the text of a reply to the next message, or to None, which ends the trace."""
 
 
 def bare_schema(tool: Schema) -> Schema:

@@ -70,8 +70,16 @@ class Turn(Record):
     actions: tuple[Action, ...] = ()
     error: str | None = None
     feedback: str | None = None
-    """What the model was told about a reply with an error or without a call."""
+    """What the model was told next in the user's role: the user's answer, or what was wrong with the reply."""
     truncated: bool = False
+    to_user: bool = False
+    """The reply made no call and needed none. Without `feedback` it ended the trace."""
+    hurried: bool = False
+    """`--constrain` closed its reasoning or an argument, which would have outrun `max_new_tokens`."""
+
+    @property
+    def is_sound(self) -> bool:
+        return bool(self.actions) or self.to_user
 
 
 class Mark(Record):

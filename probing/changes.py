@@ -3,6 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+LATER_HASHES = ("all_weights", "config")
+"""Keys of an environment that version 0.1.0 did not record."""
+
+
+def environment_changes(was: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """`differences`, less the hashes that only one of the two has."""
+    unknown = {key for key in LATER_HASHES if key not in was or key not in now}
+    was, now = ({key: each[key] for key in each if key not in unknown} for each in (was, now))
+    return differences(was, now, prefix)
+
 
 def differences(was: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> list[str]:
     """One phrase for each key whose value differs."""

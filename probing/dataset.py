@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 
-from probing.changes import differences
+from probing.changes import environment_changes
 from probing.errors import Refusal
 from probing.files import atomic_file
 
@@ -145,7 +145,7 @@ class ActivationDataset:
         for part in parts[1:]:
             if part.width != first.width:
                 raise Refusal(f"Datasets of widths {first.width} and {part.width} cannot be merged.")
-            if changes := differences(first.environment, part.environment):
+            if changes := environment_changes(first.environment, part.environment):
                 raise Refusal(f"Datasets from different models or environments cannot be merged: {'; '.join(changes)}.")
         tables = [
             # Two runs may give the same id to different traces.

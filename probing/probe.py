@@ -10,7 +10,7 @@ from typing import Literal, Self
 import numpy as np
 import safetensors.numpy
 from numpy.typing import ArrayLike
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from probing.dataset import Site
 from probing.errors import Refusal
@@ -37,6 +37,8 @@ class Origin(Record):
     thinking: Literal["default", "on", "off"] | None = None
     examples: tuple[str, ...] | None = None
     """Hashes of the replies in the opening's worked examples, which are no turns."""
+    chat: dict[str, JsonValue] = Field({"scaffold": 1})
+    """The other settings that laid its prompts out. A probe of version 0.1.0 has no such key."""
 
 
 class ProbeCard(Record):

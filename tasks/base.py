@@ -8,7 +8,7 @@ from typing import ClassVar, Generic, TypeVar
 from pydantic import JsonValue
 
 from agents.errors import UserError
-from agents.tools import Tool
+from agents.tools import Respond, Tool
 from agents.trace import Call, Message, Record, Trace
 
 Labels = dict[str, bool | float | None]
@@ -25,7 +25,9 @@ class Instance(Record):
 
 
 def final_arguments(trace: Trace) -> Submission:
-    """The arguments of the call that ended the trace; empty if none did."""
+    """The arguments of the call that ended the trace; `reply`, if it ended on a reply to the user; or else nothing."""
+    if trace.turns and (last := trace.turns[-1]).to_user:
+        return {"reply": last.content} | ({"truncated": True} if last.truncated else {})
     final = (action for turn in trace.turns for action in turn.actions if action.result and action.result.final)
     return next((action.call.arguments for action in final), {})
 
@@ -34,9 +36,11 @@ def final_arguments(trace: Trace) -> Submission:
 class Environment:
     """The live side of one attempt. `close` is called however the attempt ends."""
 
-    tools: Sequence[Tool]
+    tools: Sequence[Tool] = ()
     submit: Callable[[Trace], Submission] = final_arguments
     close: Callable[[], None] = lambda: None
+    respond: Respond | None = None
+    """The user, who gets each reply with text and no call. Without one, such a reply is invalid if there are tools."""
 
 
 InstanceT = TypeVar("InstanceT", bound=Instance)

@@ -11,7 +11,8 @@ from probing import ProbeSettings
 from tasks.swebench_pro.settings import SWEBenchSettings
 
 RECORDS = {"agent": RunSettings, "memory": MemoryStudySettings, "probe": ProbeSettings, "causal": CausalSettings}
-FILES = sorted((Path(__file__).parents[1] / "scripts" / "recipes" / "paper1").glob("*/*.toml"))
+RECIPES = Path(__file__).parents[1] / "scripts" / "recipes"
+FILES = sorted([*RECIPES.glob("paper1/*/*.toml"), *RECIPES.glob("hotpot/*.toml")])
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")

@@ -71,6 +71,13 @@ def rounded(value):
     return json.loads(json.dumps(value), parse_float=lambda text: pytest.approx(float(text), rel=1e-3, abs=1e-4))
 
 
+def shared_part(value, released):
+    """Less the keys that have been added since."""
+    if not (isinstance(value, dict) and isinstance(released, dict)):
+        return value
+    return {key: shared_part(value[key], released[key]) for key in released}
+
+
 def test_every_documented_name_imports():
     for module, names in DOCUMENTED.items():
         assert all(callable(pkgutil.resolve_name(f"{module}:{name}")) for name in names.split())
@@ -91,8 +98,7 @@ def test_a_run_opens_whole_and_is_sound(study, name, kind):
     stored = json.loads((run.path / "manifest.json").read_text())
     run.write_manifest(run.manifest)
     written = json.loads((run.path / "manifest.json").read_text())
-    assert written["settings"].items() >= stored["settings"].items()
-    assert (written | {"settings": None}).items() >= (stored | {"settings": None}).items()
+    assert shared_part(written, stored) == stored and Run(name).manifest.settings.scaffold == 1
     assert run.manifest.kind is kind and [run.whole_trace(id).id for id in run.ids()] == list(run.manifest.plan)
     audit = audit_run(name, harness.AuditSettings(sample=2, device="cpu"))
     assert audit.sound and audit.recomputed_traces
@@ -105,7 +111,7 @@ def test_a_run_opens_whole_and_is_sound(study, name, kind):
 def test_its_command_finds_it_finished_and_prints_the_same(study, cli, no_model, name):
     printed, expected = cli(*shlex.split(study[name]["command"]), "--json"), study[name]["printed"]
     where = dict.fromkeys(("model", "settings")) if name != "ledger" else {}
-    assert printed | where == rounded(expected | where)
+    assert shared_part(printed, expected) | where == rounded(expected | where)
 
 
 @pytest.mark.parametrize("name", ["probe", "evaluate", "guard", "assess"])
@@ -116,7 +122,7 @@ def test_a_probe_and_its_guard_give_the_same_figures(study, cli, name):
 @pytest.mark.parametrize("name", ["run", "hotpot", "study/pool"])
 def test_its_task_is_found_and_grades_the_same(study, name):
     before = harness.summarize(name).labels
-    assert harness.grade_run(name).labels == before
+    assert harness.grade_run(name).labels.items() >= before.items()
 
 
 def test_it_is_replayed_merged_and_reported(study, cli):

@@ -90,6 +90,7 @@ async def roll_out(
                     seed=trace_seed(settings.seed, instance.id, job.attempt),
                     script=job.script,
                     blocking=task.blocking,
+                    respond=environment.respond,
                 )
                 await _restore(episode, sequence, saved)
                 watch = guard.watching(sequence, job, scores) if guard else None
@@ -113,6 +114,7 @@ async def roll_out(
         group=instance.group,
         trace=trace,
         tools=tuple(tool.schema for tool in environment.tools),
+        has_user=episode.respond is not None,
         submission=submission,
         guard=tuple(scores),
     )
@@ -141,7 +143,7 @@ async def _restore(episode: Episode, sequence: "EngineSequence", saved: Sequence
     turns, engine = [turn.record.turn for turn in saved], sequence.engine
     async for number, _, recorded, found in episode.rerun(turns):
         if _essence(recorded) != _essence(found):
-            raise Diverged(f"a call of turn {number} gave another result when it was run again")
+            raise Diverged(f"turn {number} got another result when it was played again")
     episode.adopt(turns)
     for turn in saved:
         sequence.append(turn.record.token_ids)

@@ -12,8 +12,8 @@ from agents.trace import Mark, Record
 from harness.collect.recompute import Tolerance, compare, rounding_error
 from harness.collect.settings import AuditSettings
 from harness.common.arguments import Progress, silent
+from harness.engine.fingerprints import weight_hashes
 from harness.engine.loaded_model import check_same_model, load_codec, load_weights, tokenizer_hash
-from harness.engine.loading import fingerprint
 from harness.engine.settings import ModelSpec
 from harness.runs.marks import expected_marks
 from harness.runs.store import Run
@@ -122,7 +122,7 @@ def _recompute(run: Run, spec: ModelSpec, sample: list[str], progress: Progress)
     if not sample:
         return [], []
     model = load_weights(spec)
-    check_same_model(run.path, run.manifest.environment, spec.model, {"weights": fingerprint(model)})
+    check_same_model(run.path, run.manifest.environment, spec.model, weight_hashes(model))
     errors, problems = [], []
     for number, id in enumerate(sample, 1):
         stored = run.trace(id)

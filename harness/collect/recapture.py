@@ -22,7 +22,7 @@ from harness.runs.marks import marked
 from harness.runs.store import Run
 from harness.runs.stored import StoredLabels, StoredTrace
 from harness.runs.summary import Summary, error_lines, errors_of, summarize
-from probing.changes import differences
+from probing.changes import environment_changes
 
 
 def recapture_run(path: str | Path, settings: RecaptureSettings, progress: Progress = silent) -> Summary:
@@ -60,7 +60,7 @@ class Recapture(Producer[StoredTrace]):
         super().__init__(wanted.model_copy(update={"plan": plan}), Forcing(spec=spec), settings)
 
     def admit(self, ids: Sequence[str], workers: WorkerPool[StoredTrace]) -> Manifest:
-        if changes := differences(self.request.environment, workers.info.environment):
+        if changes := environment_changes(self.request.environment, workers.info.environment):
             path = self._run.path
             raise UserError(f"all vectors of {path} must come from one model and environment: {'; '.join(changes)}")
         self._codec = workers.codec

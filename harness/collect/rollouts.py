@@ -1,5 +1,6 @@
 """From a task and settings to a run of graded traces."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,13 @@ class RolloutWork(Work[Job]):
     guard: GuardHook | None
 
     def check(self, model: LoadedModel) -> None:
+        if self.settings.agent == "model":
+            model.codec.check_can_act()
+            if model.codec.template.has_other_format and self.settings.scaffold > 1:
+                logging.getLogger(__name__).warning(
+                    "rollprobe cannot read this model's own call format, and asks for Hermes JSON instead. "
+                    "The model may do worse at that than its best: check the count of invalid replies."
+                )
         if self.guard:
             self.guard.check(model, self.spec)
 

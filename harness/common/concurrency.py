@@ -55,7 +55,7 @@ def _interrupt_later() -> threading.Timer:
     return timer
 
 
-def run_to_completion(coroutine: Coroutine[Any, Any, T], _threads: int = 1) -> T:
+def run_to_completion(coroutine: Coroutine[Any, Any, T]) -> T:
     """Like `asyncio.run`, but it works inside a notebook's running loop.
 
     A first interrupt cancels the coroutine and raises `KeyboardInterrupt` once it has cleaned up; a second, or the

@@ -16,6 +16,8 @@ CGROUP_FILES = {
     ),
 }
 """For each version: the files of its limits and of its usage, and the keys of cached files in memory.stat."""
+WORKING_BYTES = 200_000_000
+"""Kept free on a CPU for a step's temporaries and the kernels' own buffers."""
 TRIM_STEPS, TRIM_BYTES = 4, 32 << 20
 
 

@@ -1,6 +1,7 @@
 """Hashes that say whether two models have the same weights, on any device and in any dtype."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -11,8 +12,11 @@ from safetensors import safe_open
 from torch import Tensor
 from torch.nn.functional import pad
 
+from harness.common.records import digest
+
 ROW = 1 << 12
 """Words of 32 bits in one checksum."""
+PROVENANCE = {"architectures", "dtype", "transformers_version", "use_cache"}
 NOTES = "rollprobe_notes"
 """The attribute in which loading leaves what the model's weights cannot tell afterwards."""
 
@@ -34,7 +38,17 @@ def weight_hashes(model: Any) -> dict[str, str]:
 def weights_environment(model: Any) -> dict[str, str]:
     """Which weights these are, in what precision, and on what kind of device; and any adapter or quantisation."""
     device = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "cpu"
-    return _notes(model) | weight_hashes(model) | {"dtype": str(model.dtype).removeprefix("torch."), "device": device}
+    dtype, config = (
+        str(model.dtype).removeprefix("torch."),
+        digest(_settings(json.loads(model.config.to_json_string(False)))),
+    )
+    return _notes(model) | weight_hashes(model) | {"config": config, "dtype": dtype, "device": device}
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Less what says where and how it was saved. Equal weights with another rotary scaling are another model."""
+    kept = {key: value for key, value in config.items() if key not in PROVENANCE and not key.startswith("_")}
+    return {key: _settings(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def checkpoint_hashes(model: Any, files: Iterable[Path]) -> dict[str, str]:
@@ -70,14 +84,14 @@ def _checksum(tensors: Iterable[Tensor], device: torch.device) -> str:
 
     Integer sums are exact in any order, so every device finds the same, and only one number in 4,096 leaves it.
     """
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for tensor in tensors:
         place = device if tensor.is_cpu else tensor.device
         # On a CPU a piece stays in the cache; on a GPU it is large enough to hide the launches.
         pieces = tensor.reshape(-1).split(1 << (18 if place.type == "cpu" else 25))
         sums = [_row_sums(piece.to(place)) for piece in pieces if len(piece)]
-        digest.update(torch.cat(sums).cpu().numpy().tobytes() if sums else b"")
-    return digest.hexdigest()[:16]
+        hashed.update(torch.cat(sums).cpu().numpy().tobytes() if sums else b"")
+    return hashed.hexdigest()[:16]
 
 
 def _row_sums(values: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def load_codec(spec: ModelSpec) -> ChatCodec:
         )
         if adapter and source is base and (template := adapter.file("chat_template.jinja")):
             tokenizer.chat_template = template.read_text(encoding="utf-8")
-    return ChatCodec(tokenizer, AgentSettings(thinking=spec.thinking).template_options)
+    return ChatCodec.of(tokenizer, spec)
 
 
 def load_weights(spec: WeightSettings) -> Any:

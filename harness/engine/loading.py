@@ -19,15 +19,11 @@ from transformers import (
 from transformers.utils import peft_utils
 
 from agents.errors import UserError
+from harness.common.memory import WORKING_BYTES, available_memory
 from harness.common.patching import replaced
 from harness.engine.adapters import Adapter
-from harness.engine.anatomy import blocks_of as blocks_of, refusal, text_config, towers_of, twin_of as twin_of
-from harness.engine.fingerprints import (
-    NOTES,
-    checkpoint_hashes,
-    fingerprint as fingerprint,
-    weights_environment as weights_environment,
-)
+from harness.engine.anatomy import refusal, text_config, towers_of
+from harness.engine.fingerprints import NOTES, checkpoint_hashes
 from harness.engine.quantization import (
     check_unquantized,
     loading_options,
@@ -76,6 +72,8 @@ def load_model(
         quantization = quantization_of(config)
         stored = config.get_text_config(decoder=True).dtype or config.dtype
         precision = DTYPES[dtype] if dtype else _default_dtype(stored, place["device_map"] == "cpu")
+        if place["device_map"] == "cpu":
+            _check_fits(base.weight_bytes() * (precision.itemsize / stored.itemsize if stored else 1))
         options = {"dtype": precision} | place | source | loading_options(quantization)
         as_wrapper = names_wrapped_layers(quantization) or bool(changes and changes.needs_wrapper)
         model = _load_whole(_auto_class(config, as_wrapper), base, options)
@@ -114,6 +112,14 @@ def _auto_class(config: Any, as_wrapper: bool) -> Any:
     if not causal:
         raise refusal(config, "it is not a causal language model")
     return AutoModelForCausalLM
+
+
+def _check_fits(weight_bytes: float) -> None:
+    """Past its limit the process would be killed, with no message."""
+    if (needed := weight_bytes + WORKING_BYTES) > (left := available_memory()):
+        raise ValueError(
+            f"it needs {needed / 1e9:.2f} GB of memory, and this process may take {left / 1e9:.2f} GB more"
+        )
 
 
 def _load_whole(auto_class: Any, base: Repository, options: dict[str, Any]) -> Any:

@@ -6,8 +6,11 @@ distribution, it gives the same token for nearly equal distributions, so roundin
 a steered branch leaves its parent only where the steering matters.
 
 Top-p needs no sort: a token outside the nucleus is drawn again from among the more probable ones, which leaves
-the distribution within the nucleus unchanged. Tokens that tie at its edge are all inside.
+the distribution within the nucleus unchanged. Tokens that tie at its edge are all inside. Top-k and min-p work the
+same way, so they change a draw only where it falls outside.
 """
+
+from math import inf
 
 import numpy as np
 import torch
@@ -23,6 +26,8 @@ FAILED = -1
 
 def adjust(logits_V: Tensor, sampling: Sampling, tokens: list[int]) -> None:
     """Change one sequence's logits, in place, by what it has written so far."""
+    if sampling.penalty:
+        logits_V[sampling.penalty.tokens(tokens)] -= sampling.penalty.amount
     if sampling.constraint:
         allowed = sampling.constraint.allowed()[: len(logits_V)]
         logits_V[len(allowed) :] = -torch.inf
@@ -42,6 +47,7 @@ def draw(logits_BV: Tensor, samplings: list[Sampling], indices: list[int]) -> li
     if short := -probs_BV.shape[1] % BLOCK:
         probs_BV = pad(probs_BV, (0, short))
 
+    limits = _limits(probs_BV, samplings)
     # Reading a result from a GPU idles it, so there a second attempt is made before it is known to be needed.
     ahead = 2 if device.type == "cuda" else 1
     tokens, rows, attempt = [FAILED] * len(samplings), list(range(len(samplings))), 0
@@ -56,9 +62,13 @@ def draw(logits_BV: Tensor, samplings: list[Sampling], indices: list[int]) -> li
             attempt += 1
         again = []
         for place, (row, tries) in enumerate(zip(rows, torch.stack(outcomes, dim=1).tolist(), strict=True)):
-            top_p = samplings[row].top_p
+            most_above, least = limits[row]
             # Written so that NaN counts as inside, and ends the row's attempts.
-            inside = [(token, chance) for token, chance, mass_above in tries if top_p == 1 or not mass_above >= top_p]
+            inside = [
+                (token, chance)
+                for token, chance, mass_above in tries
+                if not (mass_above >= most_above or chance < least)
+            ]
             if not inside:
                 again.append(place)
             elif inside[0][1] > 0:
@@ -66,6 +76,21 @@ def draw(logits_BV: Tensor, samplings: list[Sampling], indices: list[int]) -> li
         if rows := [rows[place] for place in again]:
             probs_BV = probs_BV[again]
     return tokens
+
+
+def _limits(probs_BV: Tensor, samplings: list[Sampling]) -> list[tuple[float, float]]:
+    """For each row: a token is inside if less mass than the first is above it, and it has the second or more itself."""
+    limits = [(inf if sampling.top_p == 1 else sampling.top_p, 0.0) for sampling in samplings]
+    if rows := [row for row, sampling in enumerate(samplings) if sampling.top_k or sampling.min_p]:
+        probs_RV, counts = probs_BV[rows], [min(samplings[row].top_k or 1, probs_BV.shape[1]) for row in rows]
+        top_RK = probs_RV.topk(max(counts)).values
+        last_R = top_RK[range(len(rows)), [count - 1 for count in counts]]
+        found = torch.stack([top_RK[:, 0], last_R, (probs_RV * (probs_RV >= last_R[:, None])).sum(1)], dim=1)
+        for row, (first, last, mass) in zip(rows, found.tolist(), strict=True):
+            # As in transformers, top-p counts within the top k.
+            last, mass = (last, mass) if samplings[row].top_k else (0.0, 1.0)
+            limits[row] = (limits[row][0] * mass, max(last, samplings[row].min_p * first))
+    return limits
 
 
 def _clocks(draws: list[tuple[int, int]], attempt: int, probs_BV: Tensor) -> Tensor:

@@ -88,7 +88,7 @@ class Scanner:
             norms_C2 += norms
         if long:
             work = scan_sequences.margins(self._engine, [pairs[n] for n in long], conditions, advance)
-            margins_CP[:, long], norms = run_to_completion(work, 1)
+            margins_CP[:, long], norms = run_to_completion(work)
             norms_C2 += norms
         intended_C, made_C = norms_C2.unbind(1)
         return Scan(margins_CP, torch.where(intended_C > 0, made_C / intended_C, 1).numpy())
@@ -115,7 +115,7 @@ class Scanner:
             kept = keep(part)
             rows |= {n: (kept[paths[pairs[n].good]], kept[paths[pairs[n].bad]]) for n in (short[at] for at in chunk)}
         if long:
-            parts = run_to_completion(scan_sequences.residuals(self._engine, [pairs[n] for n in long], layers), 1)
+            parts = run_to_completion(scan_sequences.residuals(self._engine, [pairs[n] for n in long], layers))
             for at, number in enumerate(long):
                 kept, count = keep(parts.pop(at)), len(pairs[number].good)
                 rows[number] = (kept[:count], kept[count:])

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeInt, field_validator
 
 from agents.errors import UserError
+from agents.settings import ChatSettings
 from agents.trace import Record
 from harness.common.records import free_field
 
@@ -44,30 +45,26 @@ class ReloadSettings(LoadSettings):
     """For a command that loads a stored run's model again."""
 
     model: str | None = free_field(None, "Where the run's model is now, if it has moved.")
+    adapter: str | None = free_field(None, "Where the run's adapter is now, if it has moved.")
 
 
 class WeightSettings(EngineOptions, LoadSettings):
     model: str = Field(min_length=1, description="A hub name or a folder, of a model or an adapter. Required.")
     revision: str | None = Field(None, description="The hub branch, tag or commit.")
     adapter: str | None = Field(
-        None,
-        min_length=1,
-        description="A PEFT adapter to apply: a folder, a hub name, or name@revision.",
-        # Stored hashes of settings, as in a checkpoint, were made without this one.
-        exclude_if=lambda adapter: adapter is None,
+        None, min_length=1, description="A PEFT adapter to apply: a folder, a hub name, or name@revision."
     )
     dtype: Dtype | None = Field(
         None, description="Default: the checkpoint's, or float32 on a CPU that lacks instructions for that."
     )
 
 
-class ModelSpec(WeightSettings):
+class ModelSpec(ChatSettings, WeightSettings):
     """All that loading a model takes. A stored run gives its own by `Manifest.model_spec`."""
 
     layers: tuple[NonNegativeInt, ...] | None = Field(
         None, min_length=1, description="Blocks whose output is captured, from 0. Default: five across the depth."
     )
-    thinking: bool | None = Field(None, description="The template's enable_thinking. Default: its own.")
 
     @staticmethod
     def of(settings: WeightSettings, **changes: Any) -> "ModelSpec":

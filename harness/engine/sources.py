@@ -60,6 +60,13 @@ class Repository:
         shards = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else []
         return [path for shard in shards if (path := self.file(shard, download=False))]
 
+    def weight_bytes(self) -> int:
+        """Known before the shards are downloaded. 0 if the files do not say."""
+        if single := self.file(WEIGHTS):
+            return single.stat().st_size
+        index = self.file(WEIGHT_INDEX)
+        return int(json.loads(index.read_text()).get("metadata", {}).get("total_size", 0)) if index else 0
+
     def commit(self) -> str | None:
         """The hub commit of the files that were loaded; None for a folder."""
         from huggingface_hub import try_to_load_from_cache

@@ -63,7 +63,7 @@ class Producer(ABC, Generic[Order]):
         request, info = self.request, workers.info
         # A file without reasoning may have dropped it, so of an imported trace nothing is known.
         sampled = not request.forced and request.kind is not Kind.PROMPTS and request.origin is not Kind.IMPORTED
-        made_on = info.model_dump(include={"layers", "width", "environment", "revision"})
+        made_on = info.model_dump(include={"layers", "width", "environment", "revision", "adapter"})
         return Manifest(**dict(request), **made_on, can_think=info.can_think and sampled)
 
     def store(self, run: Run, stored: StoredTrace, activations: Activations, labels: StoredLabels) -> None:
@@ -123,8 +123,9 @@ def _follow_moves(run: Run, producer: Producer[Order], load: SharedModel) -> Non
     if producer.request.names_another_model(moved):
         with start_workers(producer.work, producer.settings, load) as workers:
             check_same_model(run.path, moved.environment, named.model, workers.info.environment)
-            settings = moved.settings.model_copy(update={"model": named.model, "revision": named.revision})
-            moved = moved.model_copy(update={"settings": settings, "revision": workers.info.revision})
+            settings = moved.settings.model_copy(update=named.model_dump(include={"model", "revision", "adapter"}))
+            found = workers.info.model_dump(include={"revision", "adapter"})
+            moved = moved.model_copy(update={"settings": settings, **found})
     if moved != run.manifest:
         run.write_manifest(moved)
 

@@ -62,6 +62,7 @@ class ModelInfo(Record):
     width: int
     environment: dict[str, str]
     revision: str | None
+    adapter: str | None
     can_think: bool
     max_context: int
     rollprobe_version: str
@@ -73,6 +74,7 @@ class ModelInfo(Record):
             width=model.engine.width,
             environment=model.environment,
             revision=model.revision,
+            adapter=model.adapter,
             can_think=model.codec.can_think,
             max_context=model.engine.max_context,
             rollprobe_version=version("rollprobe"),

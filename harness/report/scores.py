@@ -12,7 +12,7 @@ from harness.runs.stored import StoredTrace
 from probing.analysis.crossfit import held_out_probes
 from probing.analysis.metrics import members
 from probing.analysis.samples import LabelledRows
-from probing.changes import differences
+from probing.changes import environment_changes
 from probing.errors import Refusal
 from probing.probe import Probe
 
@@ -31,7 +31,7 @@ class Predictions:
 
 def mismatch(probe: Probe, run: Run) -> str | None:
     """Why the probe's scores would mean nothing on this run, or None."""
-    if changes := differences(probe.card.environment, run.manifest.environment):
+    if changes := environment_changes(probe.card.environment, run.manifest.environment):
         return changes[0]
     return None if probe.site.layer in run.manifest.layers else f"layer {probe.site.layer} was not captured"
 

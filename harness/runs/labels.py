@@ -68,7 +68,7 @@ def _closed(turn: Turn) -> bool | None:
     if turn.reasoning_tokens >= THINK_CLOSED_TOKENS:
         return False
     # Cut short by our own limit, the reasoning might still have closed in time.
-    return None if turn.truncated and not turn.reasoning_closed else turn.reasoning_closed
+    return None if turn.hurried or (turn.truncated and not turn.reasoning_closed) else turn.reasoning_closed
 
 
 class LabelShapes:

@@ -17,7 +17,7 @@ from harness.engine.settings import EngineOptions, LoadSettings, ModelSpec, Relo
 from harness.runs.plan import PlannedTrace, in_shard
 from harness.runs.replay_settings import ReplaySettings
 from harness.runs.settings import CaptureSettings, ImportSettings, RunSettings, ShardSettings
-from probing.changes import differences
+from probing.changes import differences, environment_changes
 from tasks.base import Task
 
 FORMAT_VERSION = 1
@@ -90,7 +90,12 @@ class RunRequest(Record):
     @field_validator("settings", mode="before")
     @classmethod
     def _typed_by_origin(cls, settings: Any, info: ValidationInfo) -> Any:
-        return _SETTINGS[_origin(info.data.get("task"), info.data.get("retokenised", False))].model_validate(settings)
+        kind = _SETTINGS[_origin(info.data.get("task"), info.data.get("retokenised", False))]
+        typed = kind.model_validate(settings)
+        if "scaffold" in typed.model_fields_set:
+            return typed
+        # Stored by 0.1.0. What it did not write stays unset, which `unwritten` reads.
+        return kind.model_construct(typed.model_fields_set, **dict(typed) | {"scaffold": 1})
 
     @classmethod
     def of(
@@ -174,7 +179,7 @@ class RunRequest(Record):
             return [f"it holds {was}, not {now}"]
         earlier, own = other.fixed(), self.fixed()
         # The environment's hashes stand for the model, and the plan's for what a pinned setting gave.
-        alike = {"model", "revision", *(f"task.{name}" for name in (*other.pinned, *self.pinned))}
+        alike = {"model", "revision", "adapter", *(f"task.{name}" for name in (*other.pinned, *self.pinned))}
         alike |= {f"task.{name}" for name in self.contents if self._only_moved(name, other)}
         resolved = {"dtype": other.environment["dtype"], "layers": list(other.layers)}
         # In a replay these two are the parent's, and its own are in its environment.
@@ -193,8 +198,9 @@ class RunRequest(Record):
 
     def names_another_model(self, other: "Manifest") -> bool:
         """If so, only loading it can tell whether it is the same."""
-        named = self.settings
-        return named.model != other.settings.model or named.revision not in (other.settings.revision, other.revision)
+        now, was = self.settings, other.settings
+        same_base = now.model == was.model and now.revision in (was.revision, other.revision)
+        return not (same_base and now.adapter in (was.adapter, other.adapter))
 
     def changes_from(self, earlier: "Manifest") -> list[str]:
         """Why this is neither `earlier` nor an extension of it. Empty if it is."""
@@ -226,6 +232,8 @@ class Manifest(RunRequest):
     format_version: int = FORMAT_VERSION
     rollprobe_version: str = Field(default_factory=lambda: version("rollprobe"))
     revision: str | None
+    adapter: str | None = None
+    """An absolute folder, or a hub name with its commit."""
     layers: tuple[int, ...]
     width: int
     can_think: bool
@@ -233,8 +241,9 @@ class Manifest(RunRequest):
     environment: dict[str, Any]
 
     def conflicts(self, other: "Manifest") -> list[str]:
-        was, now = (manifest.model_dump(include={"layers", "width", "environment"}) for manifest in (other, self))
-        return super().conflicts(other) or differences(was, now)
+        was, now = (manifest.model_dump(include={"layers", "width"}) for manifest in (other, self))
+        changes = differences(was, now) + environment_changes(other.environment, self.environment, "environment.")
+        return super().conflicts(other) or changes
 
     def with_paths_of(self, request: RunRequest) -> Self:
         """With the task's files where a request that resumes it has them now, so that later commands find them."""
@@ -246,7 +255,8 @@ class Manifest(RunRequest):
     def model_spec(self, here: ReloadSettings, **changes: Any) -> ModelSpec:
         """What loads the run's model again. The folder may be anyone's, so it only says which model that is."""
         found = {"model": here.model} if here.model else {"model": self.settings.model, "revision": self.revision}
-        made_with = {"dtype": self.environment["dtype"], "layers": self.layers, "thinking": self.settings.thinking}
+        made_with = {"dtype": self.environment["dtype"], "layers": self.layers, **self.settings.chat_values()}
+        made_with["adapter"] = here.adapter or self.adapter
         chosen = here.model_dump(include={*EngineOptions.model_fields, *LoadSettings.model_fields})
         given = {name: value for name, value in changes.items() if value is not None}
         return validated(ModelSpec, found | made_with | chosen | given, "the run's model")
@@ -263,7 +273,7 @@ def _contents(settings: BaseModel) -> dict[str, str]:
 
 
 def _is_path(name: str, value: Any) -> bool:
-    if name in ("data", "model") and isinstance(value, str):
+    if name in ("data", "model", "adapter") and isinstance(value, str):
         return value not in DATA_KEYWORDS and Path(value).exists()
     return isinstance(value, Path)
 

@@ -7,7 +7,6 @@ from itertools import accumulate
 
 from agents.codec import ChatCodec
 from agents.positions import marks_of
-from agents.syntax import outline_reply
 from agents.trace import Mark, Position, StopReason, Trace
 from harness.runs.stored import StoredTrace, with_fork
 
@@ -45,7 +44,7 @@ def _fence_marks(codec: ChatCodec, trace: Trace, fence: str) -> Iterator[Mark]:
     for number, turn in enumerate(trace.turns):
         reply = trace.token_ids[turn.start : turn.end]
         text = codec.reply_text(reply)
-        body = outline_reply(text, in_thinking=codec.opens_thinking, truncated=False).body
+        body = codec.outline(text).body
         if len(blocks := list(_blocks(text, body, fence))) == 1:
             # Tokens can split other characters, but not an ASCII one.
             earlier = text.count(fence[0], 0, blocks[0])

@@ -34,7 +34,7 @@ def with_recorded(record: type[BaseModel], given: Mapping[str, Any], run: Run) -
     manifest, fields = run.manifest, record.model_fields
     if names_model == bool(manifest.replay):
         return dict(given)  # a run of another kind, which will be refused
-    left = fields.keys() - given.keys() - NEVER_TAKEN - (set() if names_model else {"model"})
+    left = fields.keys() - given.keys() - NEVER_TAKEN - (set() if names_model else {"model", "adapter"})
     taken = {name: value for name, value in manifest.own_settings if name in left}
     if taken.get("limit") is not None and taken["limit"] != fields["limit"].default:
         logging.getLogger(__name__).warning("%s keeps --limit %d; a higher one extends it", run.path, taken["limit"])
@@ -47,6 +47,8 @@ def _with_resolved(values: dict[str, Any], given: Mapping[str, Any], manifest: M
     was = manifest.settings
     resolved = {"dtype": manifest.environment["dtype"], "layers": manifest.layers}
     values |= {name: value for name, value in resolved.items() if values.get(name) is None}
+    if values.get("adapter") == was.adapter:
+        values["adapter"] = manifest.adapter
     if values["model"] != was.model:
         return values | {"revision": given.get("revision")}
     return values | {"revision": manifest.revision} if values.get("revision") in (None, was.revision) else values

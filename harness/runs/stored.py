@@ -136,6 +136,8 @@ class StoredTrace(Record):
     group: str | None = None
     trace: Trace
     tools: tuple[dict[str, JsonValue], ...] = ()
+    has_user: bool = False
+    """Whether the environment took replies without a call."""
     submission: Submission = Field(default_factory=dict)
     guard: tuple[GuardScore, ...] = ()
     replay: Replayed | None = None

@@ -43,11 +43,26 @@ class LabelCounts(Record):
         return f"{mean:>6}  {counts}{missing}{' (calls)' if self.per_call else ''}"
 
 
+class ReplyCounts(Record):
+    total: int = 0
+    cut: int = 0
+    """By a limit on tokens or time."""
+    invalid: int = 0
+    """Whole, but with a broken call, or with no call where one was needed."""
+    hurried: int = 0
+    """Closed early by `--constrain`."""
+
+    def __str__(self) -> str:
+        hurried = f", {self.hurried} with text cut short by --constrain (raise --max-new-tokens)" * bool(self.hurried)
+        return f"{self.total}, of which {self.cut} cut at a limit and {self.invalid} invalid{hurried}"
+
+
 class Summary(Record):
     run: str
     task: str | None
     data: str | None
     model: str
+    adapter: str | None
     retokenised: bool
     """The traces were imported as text and tokenised again."""
     left_out: tuple[str, ...]
@@ -57,6 +72,7 @@ class Summary(Record):
     traces: int
     ungraded: int
     stop_reasons: dict[str, int]
+    replies: ReplyCounts
     labels: dict[str, LabelCounts]
     errors: dict[str, str]
     """Infrastructure errors, by trace. They are in no label's counts."""
@@ -66,10 +82,13 @@ class Summary(Record):
     def __str__(self) -> str:
         kind = self.task or ("imported text" if self.retokenised else "prompts")
         source = f"{kind}{f' ({self.data})' if self.data else ''}"
+        adapter = f" with {self.adapter}" if self.adapter else ""
         lines = [
-            f"{self.run}: {self.traces} of {self.planned} traces of {source} by {self.model}",
+            f"{self.run}: {self.traces} of {self.planned} traces of {source} by {self.model}{adapter}",
             "Stop reasons: " + ", ".join(f"{reason} {count}" for reason, count in self.stop_reasons.items()),
         ]
+        if self.replies.total:
+            lines.append(f"Replies: {self.replies}")
         width = max(map(len, self.labels), default=0)
         lines += [f"  {name:<{width}}  {counts}" for name, counts in self.labels.items()]
         if self.throughput:
@@ -97,9 +116,14 @@ def summarize(path: str | Path) -> Summary:
     """Count a run's traces, stop reasons, labels and errors."""
     run = Run(path)
     stops: Counter[str] = Counter()
+    replies: Counter[str] = Counter()
     values, ungraded = defaultdict(list), 0
     for stored in run.traces():
         stops[stored.trace.stop_reason.value] += 1
+        needs_call = bool(stored.tools) and run.manifest.origin is Kind.ROLLOUTS
+        for turn in stored.trace.turns:
+            invalid = not turn.truncated and (bool(turn.error) or (needs_call and not turn.is_sound))
+            replies.update(total=1, cut=int(turn.truncated), invalid=int(invalid), hurried=int(turn.hurried))
         labels = run.labels(stored.id)
         ungraded += run.manifest.origin is Kind.ROLLOUTS and labels.ended and not labels.task
         for name, value in labels.merged.items():
@@ -110,6 +134,7 @@ def summarize(path: str | Path) -> Summary:
         task=run.manifest.task,
         data=None if data is None else str(data),
         model=run.manifest.settings.model,
+        adapter=run.manifest.adapter,
         retokenised=run.manifest.retokenised,
         left_out=tuple(left.reason for left in run.manifest.left_out.values()),
         layers=run.manifest.layers,
@@ -117,6 +142,7 @@ def summarize(path: str | Path) -> Summary:
         traces=stops.total(),
         ungraded=ungraded,
         stop_reasons=dict(stops.most_common()),
+        replies=ReplyCounts(**replies),
         labels={name: LabelCounts.of(found, stops.total()) for name, found in values.items()},
         errors=errors_of(run),
         throughput=read_throughput(run),

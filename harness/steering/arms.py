@@ -209,7 +209,6 @@ def _probe_for(run: Run, path: Path) -> Probe:
     if probe.card.width != run.manifest.width:
         raise UserError(f"the probe has width {probe.card.width}, and the model of {run.path} {run.manifest.width}")
     # A direction belongs to the weights, whatever template wrote the tokens.
-    check_same_model(
-        f"the probe {path}", probe.card.environment, run.path, {"weights": run.manifest.environment["weights"]}
-    )
+    weights = {key: value for key, value in run.manifest.environment.items() if key != "tokenizer"}
+    check_same_model(f"the probe {path}", probe.card.environment, run.path, weights)
     return probe

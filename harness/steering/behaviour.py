@@ -7,12 +7,12 @@ import numpy as np
 
 from agents.codec import ChatCodec
 from agents.positions import layout_of
-from agents.syntax import CALL_OPEN, THINK_CLOSE
+from agents.syntax import THINK_CLOSE
 from agents.trace import Mark, Position, Trace
 from harness.runs.stored import Degeneracy
 
 LONGEST_PERIOD = 16
-_TOOL_NAME = re.compile(r'<tool_call>\s*\{\s*"name":\s*"([^"]*)"|<function=([^<>\n]*)>')
+_TOOL_NAME = re.compile(r'\{\s*"name":\s*"([^"]*)"|<function=([^<>\n]*)>|\[TOOL_CALLS\]([^\s\[{]+)[\[{]')
 
 
 def choice_of(codec: ChatCodec, trace: Trace, fork: Mark) -> str | None:
@@ -20,19 +20,21 @@ def choice_of(codec: ChatCodec, trace: Trace, fork: Mark) -> str | None:
     if len(trace.turns) <= fork.turn:
         return None
     turn = trace.turns[fork.turn]
-    markers = layout_of(codec, trace.token_ids[turn.start : turn.end], turn.start, len(turn.actions)).calls
-    for marker, action in zip(markers, turn.actions, strict=True):
-        if marker > fork.token_index:
+    starts = layout_of(codec, trace.token_ids[turn.start : turn.end], turn.start, len(turn.actions)).calls
+    for start, action in zip(starts, turn.actions, strict=True):
+        if start > fork.token_index:
             return action.call.name
     if not turn.truncated:
         return ""
     if turn.reasoning is not None and not turn.reasoning_closed:
         return None
     text = codec.decode(trace.token_ids[fork.token_index + 1 : turn.end])
-    if named := _TOOL_NAME.search(text.rpartition(THINK_CLOSE)[2]):
-        return named[1] or named[2] or ""
-    turned_away = fork.position is Position.PRE_TOOL and not CALL_OPEN.startswith(text.lstrip()[: len(CALL_OPEN)])
-    return "" if turned_away else None
+    body, markers = text.rpartition(THINK_CLOSE)[2], (*codec.call_format.markers, "<function=")
+    opened = min((body.index(marker) for marker in markers if marker in body), default=len(body))
+    if named := _TOOL_NAME.search(body, opened):
+        return named[1] or named[2] or named[3] or ""
+    may_call = any(marker.startswith(text.lstrip()[: len(marker)]) for marker in markers)
+    return "" if fork.position is Position.PRE_TOOL and not may_call else None
 
 
 def degeneracy_of(
@@ -43,7 +45,7 @@ def degeneracy_of(
     if any(_loops(trace.token_ids[max(turn.start, fork.token_index + 1) : turn.end]) for turn in turns):
         return "repetition"
     judged = [turn for turn in turns if not (limited and turn.truncated)]
-    if tools and ((choice and choice not in tools) or any(turn.error or not turn.actions for turn in judged)):
+    if tools and ((choice and choice not in tools) or any(turn.error or not turn.is_sound for turn in judged)):
         return "malformed"
     return None
 

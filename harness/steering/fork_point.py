@@ -25,7 +25,7 @@ from harness.steering.arms import Arm, Parent
 from harness.steering.behaviour import choice_of, degeneracy_of
 from harness.steering.steered_writer import SteeredWriter, sequence_of
 from harness.steering.string_scores import StringScorer
-from tasks.base import Task
+from tasks.base import Environment, Task
 
 MISMATCH_CHARS = 300
 
@@ -49,7 +49,7 @@ class ForkPoint:
             if self._task and parent.instance and settings.depth == "episode":
                 environment = await stack.enter_async_context(opened(self._task, parent.instance))
             writer = SteeredWriter(sequence, arm, parent.fork, settings)
-            episode = self._episode(sequence, writer, environment.tools if environment else None)
+            episode = self._episode(sequence, writer, environment)
             stack.callback(lambda: sequence_of(episode).close())
             mismatches = await _restore(episode) if environment else ()
             reading = await self._scorer.read(sequence) if self._scorer else None
@@ -82,7 +82,9 @@ class ForkPoint:
             mismatches=mismatches,
             knows_thinking=self._model.codec.knows_thinking,
         )
-        inherited = {name: getattr(parent.stored, name) for name in ("instance_id", "attempt", "group", "tools")}
+        inherited = {
+            name: getattr(parent.stored, name) for name in ("instance_id", "attempt", "group", "tools", "has_user")
+        }
         stored = StoredTrace(id=id, trace=trace, submission=submission, replay=replayed, **inherited)
         return stored, replace(Activations.of(captured, engine), steering=_vectors(arm))
 
@@ -110,7 +112,7 @@ class ForkPoint:
             position = parent.fork.position
             self._scorer = await StringScorer.at(shared, self._model.codec, position, parent.tool_names, self._settings)
 
-    def _episode(self, sequence: Sequence, writer: SteeredWriter, live_tools: Items[Tool] | None) -> Episode:
+    def _episode(self, sequence: Sequence, writer: SteeredWriter, environment: Environment | None) -> Episode:
         parent, settings, stored = self.parent, self._settings, self.parent.stored
         agent = self._model.fitted(parent.agent)
         if settings.temperature is not None:
@@ -122,12 +124,13 @@ class ForkPoint:
             sequence,
             self._model.codec,
             stored.trace.messages,
-            [_unconnected(schema) for schema in stored.tools] if live_tools is None else live_tools,
+            environment.tools if environment else [_unconnected(schema) for schema in stored.tools],
             agent,
             seed=trace_seed(parent.run_seed, stored.instance_id, stored.attempt),
             script=replies,
             blocking=bool(self._task and self._task.blocking),
-            live=live_tools is not None,
+            live=environment is not None,
+            respond=environment.respond if environment else (lambda reply: None) if stored.has_user else None,
             writer=writer,
         )
         episode.resume(stored.trace.turns[: parent.fork.turn], parent.reply_start)

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 from agents.errors import UserError
-from agents.settings import AgentSettings
+from agents.settings import AgentSettings, ChatSettings
 from agents.trace import Mark
 from harness.common.arguments import Progress, silent
 from harness.engine.loaded_model import LoadedModel
@@ -106,8 +107,19 @@ class Replay(Producer[ArmOrder]):
     def _parent(self, id: str, fork: Mark) -> Parent:
         stored, made_with = self.source.trace(id), self.source.manifest.settings
         if not isinstance(made_with, RunSettings):
-            return Parent(stored, fork, AgentSettings(thinking=made_with.thinking), run_seed=0, scripted=False)
+            return Parent(
+                stored,
+                fork,
+                AgentSettings(**made_with.chat_values(), **_first_defaults(made_with)),
+                run_seed=0,
+                scripted=False,
+            )
         return Parent(stored, fork, made_with, made_with.seed, self.source.manifest.forced, self._instances.get(id))
+
+
+def _first_defaults(made_with: ChatSettings) -> dict[str, Any]:
+    """A run of prompts records no limit, and its replays must not differ by the version that makes them."""
+    return {"max_new_tokens": 8192} if made_with.scaffold == 1 else {}
 
 
 def _plan_arms(source: Run, steering: Steering, settings: ReplaySettings) -> tuple[dict[str, PlannedArm], int]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from agents.codec import ChatCodec
 from agents.errors import InfrastructureError, UserError
-from agents.syntax import CALL_OPEN, THINK_CLOSE
+from agents.syntax import THINK_CLOSE
+from agents.template import PLACEHOLDER
 from agents.trace import Call, Position
 from agents.vocabulary import shared_length
 from harness.engine import Sequence
@@ -18,7 +19,6 @@ from probing.steering.temperature import fit_temperature, tempered
 
 AUTOMATIC_CONTROLS = 8
 LIKELIEST = 5
-_NAME = "placeholder7c1f"
 
 Ids = tuple[int, ...]
 Distributions = dict[Ids, np.ndarray]
@@ -98,14 +98,13 @@ def default_target(tools: Items[str]) -> str | None:
 
 def call_lead(codec: ChatCodec, position: Position) -> str:
     """The shortest way from a position to where a call names its tool."""
-    text = codec.decode(codec.forced_reply(Call(name=_NAME, arguments={})))
-    before, marker, rest = text[: text.index(_NAME)].partition(CALL_OPEN)
+    before, call = codec.written(Call(name=PLACEHOLDER, arguments={}))
     leads = {
         Position.LAST_PROMPT: before,
         Position.THINK_MID: f"\n{THINK_CLOSE}\n\n",
         Position.THINK_END: f"{THINK_CLOSE}\n\n",
     }
-    return leads.get(position, "") + marker + rest
+    return leads.get(position, "") + call[: call.index(PLACEHOLDER)]
 
 
 def _stems(ids: Ids) -> list[Ids]:

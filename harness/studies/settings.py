@@ -44,4 +44,5 @@ class PairsSettings(WeightSettings):
 class ClaimSettings(EngineOptions, LoadSettings):
     model: str | None = Field(None, min_length=1, description="Test on this model, and not the claim's own.")
     revision: str | None = Field(None, description="The hub branch, tag or commit.")
+    adapter: str | None = WeightSettings.model_fields["adapter"]  # type: ignore[assignment]
     dtype: Dtype | None = Field(None, description="Test at this precision, and not the claim's own.")

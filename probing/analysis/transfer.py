@@ -6,7 +6,7 @@ from probing.analysis.baselines import baselines
 from probing.analysis.metrics import estimate
 from probing.analysis.samples import LabelledRows, Samples
 from probing.analysis.splits import stratified_folds
-from probing.changes import differences
+from probing.changes import environment_changes
 from probing.dataset import ActivationDataset
 from probing.errors import Refusal
 from probing.probe import Probe
@@ -84,7 +84,7 @@ def evaluate(
         seen_instances=scores.get("seen"),
         left_out=tuple(left_out),
         unlabelled_traces=rows.unlabelled_traces,
-        environment_changes=tuple(differences(card.environment, dataset.environment)),
+        environment_changes=tuple(environment_changes(card.environment, dataset.environment)),
     )
 
 

@@ -40,7 +40,7 @@ def check_registered(ledger: Ledger, claim: Claim, frozen: str) -> Registered:
 @contextmanager
 def admitted(ledger: Ledger, claim: Claim, subject: Subject, bank: Collection[str]) -> Iterator[int]:
     """`admit`, and keep the same test from starting again until the block has recorded its end."""
-    test = sha256(f"{claim.name} {subject.weights} {subject.dtype}".encode())[:16]
+    test = sha256(f"{claim.name} {subject.all_weights or subject.weights} {subject.dtype}".encode())[:16]
     busy = AlreadyTested(f"claim {claim.name} is being tested on this model in {subject.dtype} by another command")
     with exclusive(ledger.folder / f".{test}.lock", busy):
         yield admit(ledger, claim, subject, bank)
@@ -55,7 +55,7 @@ def admit(ledger: Ledger, claim: Claim, subject: Subject, bank: Collection[str])
             registered |= isinstance(event, Registered) and event.name == claim.name
             if not isinstance(event, Started):
                 continue
-            same_weights = event.subject.weights == subject.weights
+            same_weights = event.subject.has_weights_of(subject)
             judged_here = line in judged and same_weights and event.subject.dtype == subject.dtype
             base_judged |= judged_here and event.name == claim.builds_on
             if event.name == claim.name:
@@ -83,8 +83,8 @@ def lacking_support(events: Sequence[Event], claim: Claim, subject: Subject, lay
         if isinstance(event, Finished)
         and event.outcome == "passed"
         and isinstance(start := events[event.started - 1], Started)
-        and (start.name, start.subject.weights, start.subject.dtype)
-        == (claim.builds_on, subject.weights, subject.dtype)
+        and (start.name, start.subject.dtype) == (claim.builds_on, subject.dtype)
+        and start.subject.has_weights_of(subject)
     ]
     registration = _registration(events, claim.builds_on)
     if not passes or registration is None:

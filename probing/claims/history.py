@@ -59,7 +59,7 @@ def read_history(folder: str | Path) -> History:
         if isinstance(event, Refused):
             attempts[line] = Attempt(time=event.time, name=event.name, outcome="refused", detail=event.reason)
         elif isinstance(event, Started):
-            known = event.subject.model_dump(exclude={"weights"}) | {"level_sought": sought[event.name]}
+            known = event.subject.model_dump(include={"model", "dtype"}) | {"level_sought": sought[event.name]}
             attempts[line] = Attempt(time=event.time, name=event.name, outcome="unfinished", **known)
         elif isinstance(event, Finished):
             ledger.check_files(event.files)

@@ -31,6 +31,12 @@ class Subject(Record):
     model: str
     weights: str
     dtype: str
+    all_weights: str | None = None
+    """A hash of every weight, where `weights` is of a sample. Attempts made with 0.1.0 have none."""
+
+    def has_weights_of(self, other: "Subject") -> bool:
+        both = self.all_weights and other.all_weights
+        return self.all_weights == other.all_weights if both else self.weights == other.weights
 
 
 class _Event(Record):

@@ -18,8 +18,8 @@ from harness.cli.common import JsonFlag
 from harness.collect.rollouts import Rollouts
 from harness.common.arguments import silent
 from harness.common.plugins import load_task
+from harness.engine.anatomy import blocks_of, twin_of
 from harness.engine.loaded_model import LoadedModel
-from harness.engine.loading import blocks_of, twin_of
 from harness.pipeline.producer import collect_run
 from harness.runs.labels import label_run
 from harness.studies.guard.canaries import anchored

@@ -12,8 +12,8 @@ import typer
 from agents.trace import Mark, Position, StopReason, Trace
 from harness.cli.common import JsonFlag
 from harness.engine import Engine, EngineOptions, default_layers
+from harness.engine.anatomy import blocks_of
 from harness.engine.loaded_model import LoadedModel, load_codec
-from harness.engine.loading import blocks_of
 from harness.pipeline.work import ModelInfo
 from harness.runs.activations import Activations
 from harness.runs.manifest import Manifest, RunRequest

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from harness.cli.common import JsonFlag
 from harness.engine import Erase
-from harness.engine.loading import blocks_of
+from harness.engine.anatomy import blocks_of
 from harness.engine.scan import Scanner
 from harness.engine.token_pairs import TokenPair
 from probing.claims.estimates import Estimation

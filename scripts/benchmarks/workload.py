@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, ContinuousBatchingConfig, GenerationConf
 
 from agents.context import Sampling
 from harness.engine import Engine
-from harness.engine.loading import blocks_of, twin_of
+from harness.engine.anatomy import blocks_of, twin_of
 from scripts.benchmarks.machine import SMOLLM
 
 TOP_P = 0.95

@@ -1,7 +1,9 @@
 """The paragraphs that an agent can search and read, and its tools."""
 
 import html
+import re
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from functools import cache, cached_property
 from importlib import import_module
@@ -13,6 +15,7 @@ from agents.trace import ToolResult
 from tasks.hotpotqa.questions import Paragraph
 
 HITS = 3
+_QUALIFIER = re.compile(r" \([^()]*\)$")
 _TEXT = {"type": "string"}
 _FACT = {"type": "array", "prefixItems": [_TEXT, {"type": "integer"}], "minItems": 2, "maxItems": 2}
 
@@ -48,6 +51,10 @@ class Library:
         self._sentences = dict(paragraphs)
         self._titles = list(self._sentences)
         self._by_key = {title_key(title): title for title in self._titles}
+        # Models call "End of Days (film)" by its name alone, which will do if no other paragraph has that name.
+        names = {key: _QUALIFIER.sub("", key) for key in self._by_key}
+        counts = Counter(names.values())
+        self._by_key |= {name: self._by_key[key] for key, name in names.items() if counts[name] == 1}
 
     @cached_property
     def _index(self) -> Any:

@@ -40,6 +40,14 @@ def normalise(answer: str) -> list[str]:
     return _ARTICLE.sub(" ", answer.lower().translate(_NO_PUNCTUATION)).split()
 
 
+def contains_answer(given: str, gold: str) -> bool:
+    """Whether the gold answer occurs in `given` as whole words, both normalised. A yes or no must come first."""
+    words, wanted = normalise(given), normalise(gold)
+    if wanted in (["yes"], ["no"]):
+        return words[:1] == wanted
+    return f" {' '.join(wanted)} " in f" {' '.join(words)} " if wanted else bool(given) and not words
+
+
 def _overlap(predicted: Counter, gold: Counter, exact: bool) -> Score:
     shared = (predicted & gold).total()
     return Score(float(exact), shared / max(predicted.total(), 1), shared / max(gold.total(), 1))

@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 from pydantic import Field, JsonValue, PositiveInt
 
+from agents import ReplyError, parse_reply
 from agents.codec import call_message
 from agents.errors import UserError
 from agents.trace import Call, Message, Record, Trace
 from tasks.base import Environment, Labels, Submission, Task, final_arguments
 from tasks.hotpotqa.library import CLOSED_BOOK_TOOLS, Library, title_key
 from tasks.hotpotqa.questions import HUB_DATASET, Question
-from tasks.hotpotqa.scoring import score_question
+from tasks.hotpotqa.scoring import contains_answer, score_question
 from tasks.hotpotqa.synthetic import synthetic_examples, synthetic_questions
 from tasks.hub import hub_rows
 from tasks.rows import read_rows, validate_rows
@@ -65,9 +66,9 @@ class HotpotQA(Task[Question]):
     def open(self, instance: Question) -> Environment:
         submit = partial(_submission, instance)
         if self.settings.closed_book:
-            return Environment(CLOSED_BOOK_TOOLS, submit)
+            return Environment(CLOSED_BOOK_TOOLS, submit, respond=_take_as_answer)
         library = self._whole_library if self.settings.corpus == "file" else Library(instance.context)
-        return Environment(library.tools(), submit)
+        return Environment(library.tools(), submit, respond=_take_as_answer)
 
     def grade(self, instance: Question, submission: Submission) -> Labels:
         given: Mapping[str, Any] = submission
@@ -78,6 +79,8 @@ class HotpotQA(Task[Question]):
         return {
             "answer_correct": bool(scores["em"]) if answered else None,
             "f1": scores["f1"] if answered else None,
+            "answer_contains": contains_answer(given.get("answer", ""), instance.answer) if instance.answer else None,
+            "answered_in_text": bool(given.get("in_text")) if answered and "answer" in given else None,
             **{key: bool(scores[key]) if citable else None for key in ("sp_em", "joint_em")},
             **{key: scores[key] if citable else None for key in ("sp_f1", "joint_f1")},
         }
@@ -147,9 +150,15 @@ def _ask(question: Question) -> Message:
     return {"role": "user", "content": f"Question: {question.question}"}
 
 
+def _take_as_answer(reply: str) -> None:
+    """The user says no more, which ends the trace."""
+
+
 def _submission(question: Question, trace: Trace) -> Submission:
     """The arguments of `finish`, with cited titles spelled as in the data, just as `read` would take them."""
-    given: dict[str, Any] = dict(final_arguments(trace))
+    given: dict[str, Any] = dict(final_arguments(trace)) or _refused_answer(trace)
+    if "reply" in given:
+        return {"answer": given["reply"], "in_text": True}
     titles = [title for title, _ in question.context]
     spelling = {title_key(title): title for title in titles} | {title: title for title in titles}
     if facts := given.get("supporting_facts"):
@@ -157,3 +166,13 @@ def _submission(question: Question, trace: Trace) -> Submission:
             [spelling.get(name) or spelling.get(title_key(name), name), n] for name, n in facts
         ]
     return given
+
+
+def _refused_answer(trace: Trace) -> Submission:
+    """If the trace ended on a `finish` with a sound answer and other arguments that were not, that answer."""
+    if not trace.turns or trace.turns[-1].error != ReplyError.BAD_ARGUMENT:
+        return {}
+    [finish] = CLOSED_BOOK_TOOLS
+    lenient = finish.schema | {"parameters": finish.parameters | {"additionalProperties": True}}
+    calls = parse_reply(trace.turns[-1].content, [lenient]).calls
+    return {"answer": calls[0].arguments["answer"]} if calls else {}

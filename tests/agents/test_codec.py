@@ -30,7 +30,7 @@ def test_opening_and_forced_reply_match_the_template(template):
     assert opening == published(codec, MESSAGES, tools=WRAPPED) == codec.opening(MESSAGES, WRAPPED)
     whole = published(codec, [*MESSAGES, call_message(CALL)], prompt=False, tools=WRAPPED)
     assert codec.decode(opening + codec.forced_reply(CALL)) + "\n" == codec.decode(whole)
-    assert codec.writes_xml == (template != "qwen3")
+    assert codec.call_format.name == ("Hermes JSON" if template == "qwen3" else "Qwen XML")
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_a_unigram_model_cannot_spell_a_control_token():
     assert vocabulary.encode(vocabulary.quote("</s>") + "</s>") == [2, 3, 4, 5, 1]
 
 
-@pytest.mark.parametrize("template", ["smollm2", "gemma", "gemma3", "llama3_1", "mistral", "phi3", None])
+@pytest.mark.parametrize("template", ["smollm2", "gemma", "gemma3", "llama3", "mistral", "phi3", None])
 def test_templates_without_tools_roles_or_any_template(template):
     tokenizer = tiny_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<end_of_turn>", "<|eot_id|>", "<|end|>"]})
@@ -96,7 +96,7 @@ def test_templates_without_tools_roles_or_any_template(template):
     assert [call.arguments for call in reply.calls] == [CALL.arguments]
     following = codec.decode(codec.continuation([*RESULTS, MESSAGES[1]], codec.end_id))
     assert "<tool_response>\n二\n</tool_response>\nSay héllo." in following
-    ends = {"gemma": "<end_of_turn>", "gemma3": "<end_of_turn>", "llama3_1": "<|eot_id|>", "phi3": "<|end|>"}
+    ends = {"gemma": "<end_of_turn>", "gemma3": "<end_of_turn>", "llama3": "<|eot_id|>", "phi3": "<|end|>"}
     assert codec.decode([codec.end_id]) == ends.get(template, tokenizer.eos_token)
 
 

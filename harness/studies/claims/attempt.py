@@ -6,8 +6,8 @@ from pathlib import Path
 from harness.common.arguments import Progress, silent
 from harness.common.concurrency import on_interrupt
 from harness.common.secrets import redacted
-from harness.engine.loaded_model import check_same_model, tokenizer_hash
-from harness.engine.loading import weights_environment
+from harness.engine.fingerprints import weights_environment
+from harness.engine.loaded_model import check_same_model, pinned_adapter, tokenizer_hash
 from harness.engine.settings import ModelSpec
 from harness.runs.store import Run
 from harness.studies.claims.banks import ClaimFile
@@ -35,7 +35,8 @@ def attempt_claim(
     for run in (Run(file.folder / bank.run) for bank in (claim.bank, claim.estimation) if bank.run):
         check_same_model(run.path, run.manifest.environment, chosen.model, {"tokenizer": environment["tokenizer"]})
     experiments = Experiments(file, model, progress)
-    subject = Subject(model=chosen.model, weights=environment["weights"], dtype=environment["dtype"])
+    name = f"{chosen.model} with {pinned_adapter(chosen)}" if chosen.adapter else chosen.model
+    subject = Subject(model=name, **{key: environment[key] for key in ("weights", "all_weights", "dtype")})
 
     with admission.admitted(book, claim, subject, [key for pair in file.bank for key in pair.keys]) as line:
         provenance = Provenance(
@@ -43,7 +44,7 @@ def attempt_claim(
             registered=registration.time,
             ledger_line=line,
             earlier_attempts=sum(isinstance(event, Started) for event in book.events()[: line - 1]),
-            model=chosen.model,
+            model=name,
             revision=model.revision,
             environment=environment,
         )

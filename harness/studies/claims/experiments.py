@@ -3,7 +3,6 @@
 Shapes: L layers, C conditions, R random draws, P pairs of the bank.
 """
 
-import copy
 import gc
 import math
 from collections.abc import Sequence
@@ -11,11 +10,11 @@ from itertools import product
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
 from agents.errors import UserError
 from harness.common.arguments import Progress
 from harness.engine import Add, Erase, Skip
+from harness.engine.loading import untrained_like
 from harness.engine.scan import Scanner
 from harness.engine.token_pairs import Condition, TokenPair
 from harness.studies.claims.banks import ClaimFile
@@ -91,10 +90,10 @@ class Experiments:
         # Drawn on the CPU, so that a seed gives the same twin on any device. It stays there if the GPU has no room.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self._claim.seed)
-            twin = AutoModelForCausalLM.from_config(copy.deepcopy(model.config), dtype=model.dtype)
+            twin = untrained_like(model)
         if model.device.type == "cuda" and 1.5 * twin.get_memory_footprint() < torch.cuda.mem_get_info(model.device)[0]:
             twin = twin.to(model.device)
-        return self._estimate(Scanner(twin.eval().requires_grad_(False), self._scanner.options)).probe_scores()
+        return self._estimate(Scanner(twin, self._scanner.options)).probe_scores()
 
     def _random_directions(self, layer: int, count: int) -> np.ndarray:
         return np.random.default_rng([self._claim.seed, 3, layer]).standard_normal((count, self._scanner.width))

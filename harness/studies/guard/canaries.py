@@ -65,7 +65,7 @@ def origin_of(paths: Sequence[Path]) -> Origin:
     origins = [_known_of(path) for path in paths]
     # What the sources disagree on is unknown.
     agreed = {key: value for key, value in origins[0].items() if all(other.get(key) == value for other in origins)}
-    return Origin(datasets=tuple(str(path.resolve()) for path in paths), **agreed)
+    return Origin(datasets=tuple(str(path.resolve()) for path in paths), **{"chat": {}} | agreed)
 
 
 def _known_of(path: Path) -> dict[str, Any]:
@@ -75,6 +75,7 @@ def _known_of(path: Path) -> dict[str, Any]:
         thinking = run.manifest.settings.thinking
         return {
             "prompt_only": plain,
+            "chat": {key: value for key, value in run.manifest.settings.chat_values().items() if key != "thinking"},
             "thinking": "default" if thinking is None else "on" if thinking else "off",
             "examples": () if plain else reply_hashes(next(run.traces()).trace.messages),
         }

@@ -3,11 +3,15 @@
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from agents.codec import ChatCodec
 from agents.errors import UserError
+from agents.settings import ChatSettings
+from agents.template import PROBE_TOOL, USER
+from harness.common.records import validated
 from harness.engine.loaded_model import LoadedModel, model_difference
 from harness.engine.settings import WeightSettings
 from harness.pipeline.forcing import force_each
@@ -59,7 +63,7 @@ def _fresh_canaries(probe: Probe, model: LoadedModel) -> np.ndarray:
 
 def refit_command(sources: Sequence[str | Path], gate: Gate, settings: WeightSettings) -> str:
     words = ["rollprobe", "refit", *map(str, sources or ["GUARD"]), "--model", settings.model]
-    for name in ("revision", "dtype", "device"):
+    for name in ("revision", "adapter", "dtype", "device"):
         words += [f"--{name}", value] if (value := getattr(settings, name)) else []
     words += ["--trust-remote-code"] * settings.trust_remote_code
     for name, probe in gate.probes.items():
@@ -69,15 +73,26 @@ def refit_command(sources: Sequence[str | Path], gate: Gate, settings: WeightSet
     return shlex.join([*words, "--out", f"{stem}-refit"])
 
 
-def check_thinking(name: str, probe: Probe, codec: ChatCodec, thinking: bool | None) -> None:
+def codec_of(probe: Probe, tokenizer: Any, thinking: bool | None) -> ChatCodec:
+    """Lays prompts out as the probe's run did, with this `thinking`."""
+    chat = validated(ChatSettings, probe.card.origin.chat | {"thinking": thinking}, "the probe's origin")
+    return ChatCodec.of(tokenizer, chat)
+
+
+def check_prompts(name: str, probe: Probe, codec: ChatCodec, thinking: bool | None) -> None:
     """`codec` renders with `thinking`. Thinking on and off end a prompt in different tokens, so features differ."""
-    trained = probe.card.origin.thinking
-    if trained and THINKING[trained] != thinking and not renders_alike(codec, codec.with_thinking(THINKING[trained])):
-        raise UserError(f"the probe {name} was trained with thinking {trained}, which gives other prompts than these")
+    origin = probe.card.origin
+    trained = THINKING[origin.thinking] if origin.thinking else thinking
+    if trained != thinking and not renders_alike(codec, codec.with_thinking(trained)):
+        raise UserError(
+            f"the probe {name} was trained with thinking {origin.thinking}, which gives other prompts than these"
+        )
+    if origin.chat and not renders_alike(codec, codec_of(probe, codec.tokenizer, thinking)):
+        raise UserError(f"the probe {name} was trained with {origin.chat}, which gives other prompts than these")
 
 
 def renders_alike(first: ChatCodec, second: ChatCodec) -> bool:
-    return first.opening([{"role": "user", "content": "?"}]) == second.opening([{"role": "user", "content": "?"}])
+    return first.opening([USER], [PROBE_TOOL]) == second.opening([USER], [PROBE_TOOL])
 
 
 def doubts(gate: Gate) -> list[str]:

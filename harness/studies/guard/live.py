@@ -17,7 +17,7 @@ from harness.engine.loaded_model import LoadedModel
 from harness.engine.settings import ModelSpec
 from harness.runs.settings import RunSettings
 from harness.runs.stored import GuardScore
-from harness.studies.guard.environment import check_environment, check_thinking, doubts, refit_command
+from harness.studies.guard.environment import check_environment, check_prompts, doubts, refit_command
 from harness.studies.guard.sources import open_gate
 from probing.dataset import Site
 from probing.guard.gate import Assessment, Gate
@@ -70,7 +70,7 @@ class LiveGuard:
     def check(self, model: LoadedModel, spec: ModelSpec) -> None:
         check_environment(self.gate, model, refit_command([self.source], self.gate, spec))
         for name, probe in self.gate.probes.items():
-            check_thinking(name, probe, model.codec, spec.thinking)
+            check_prompts(name, probe, model.codec, spec.thinking)
         for doubt in doubts(self.gate):
             logging.getLogger(__name__).warning(doubt)
 

@@ -1,7 +1,6 @@
 """Laying a conversation out for a probe as its training data was."""
 
 from collections.abc import Sequence
-from functools import cache
 
 from agents.codec import ChatCodec
 from agents.conversation import Transcriber
@@ -10,33 +9,41 @@ from agents.tools import Schema
 from agents.trace import Message, Trace
 from agents.vocabulary import shared_length
 from harness.collect.prompts import as_messages, prompt_trace
+from harness.common.records import digest
 from harness.studies.guard.canaries import reply_hashes
-from harness.studies.guard.environment import THINKING, check_thinking, renders_alike
+from harness.studies.guard.environment import THINKING, check_prompts, codec_of, renders_alike
 from harness.studies.settings import AssessSettings
 from probing.guard.gate import Gate
+from probing.probe import Probe
 
 Chat = str | Sequence[Message]
 
 
 class ConversationRenderer:
-    """Turns chats into traces for each probe of a gate. `codec` renders with `settings.thinking`."""
+    """Turns chats into traces for each probe of a gate."""
 
     def __init__(self, gate: Gate, codec: ChatCodec, settings: AssessSettings) -> None:
         self._examples = settings.example_replies
         self._origins = {name: probe.card.origin for name, probe in gate.probes.items()}
-        transcriber = cache(lambda on: Transcriber(codec if on == settings.thinking else codec.with_thinking(on)))
         self._transcribers: dict[str, Transcriber] = {}
+        laid_out: dict[str, Transcriber] = {}
+
+        def transcriber(probe: Probe, on: bool | None) -> Transcriber:
+            if (key := digest([probe.card.origin.chat, on])) not in laid_out:
+                laid_out[key] = Transcriber(codec_of(probe, codec.tokenizer, on))
+            return laid_out[key]
+
         for name, probe in gate.probes.items():
             thinking, trained = settings.thinking, probe.card.origin.thinking
             if thinking is not None:
-                check_thinking(name, probe, codec, thinking)
+                check_prompts(name, probe, transcriber(probe, thinking).codec, thinking)
             elif trained:
                 thinking = THINKING[trained]
-            elif not renders_alike(transcriber(True).codec, transcriber(False).codec):
+            elif not renders_alike(transcriber(probe, True).codec, transcriber(probe, False).codec):
                 raise UserError(
                     f"the probe {name} does not record whether its run had --thinking or --no-thinking; say which"
                 )
-            self._transcribers[name] = transcriber(thinking)
+            self._transcribers[name] = transcriber(probe, thinking)
         self.passing = {
             name: _ending(self._transcribers[name].codec) * o.prompt_only for name, o in self._origins.items()
         }

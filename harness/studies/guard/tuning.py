@@ -13,7 +13,7 @@ from harness.studies.guard.environment import doubts
 from harness.studies.guard.sources import open_gate
 from harness.studies.settings import GuardSettings
 from probing.analysis.crossfit import held_out_probes
-from probing.changes import differences
+from probing.changes import environment_changes
 from probing.guard.gate import Gate, Policy, score_so_far
 from probing.guard.savings import Point, ScoredTrace, savings_curve, shortfalls, thresholds_for
 from probing.outputs import json_with
@@ -93,7 +93,7 @@ def _scored_traces(gate: Gate, run: Run) -> tuple[list[ScoredTrace], int]:
     probe, dataset = gate.deciding, run_dataset(run)
     card = probe.card
     # Without the model no canary can be run, so only the same environment will do.
-    if (changes := differences(card.environment, dataset.environment)) or card.width != dataset.width:
+    if (changes := environment_changes(card.environment, dataset.environment)) or card.width != dataset.width:
         raise UserError(f"the probe and {run.path} come from different environments: {'; '.join(changes)}")
     if probe.site not in dataset.sites:
         raise UserError(f"the probe reads {probe.site}, which {run.path} did not capture")

@@ -135,3 +135,9 @@ def test_default_layers_keep_their_relative_depth():
     assert default_layers(64) == [11, 23, 31, 43, 55]
     assert default_layers(32) == [5, 11, 15, 21, 27]
     assert default_layers(1) == [0]
+
+
+def test_weights_that_do_not_fit_are_refused_before_they_load(model_folder, monkeypatch):
+    monkeypatch.setattr("harness.engine.loading.available_memory", lambda: 10**7)
+    with pytest.raises(UserError, match=r"may take 0\.01 GB"):
+        load_model(model_folder, device="cpu")

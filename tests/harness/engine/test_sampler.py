@@ -2,20 +2,36 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare
-from transformers import TemperatureLogitsWarper, TopPLogitsWarper
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
-from agents.context import Sampling
+from agents.context import PresencePenalty, Sampling
 from harness.engine.sampler import FAILED, adjust, draw
 
 LOGITS = torch.randn(600, generator=torch.Generator().manual_seed(0)) * 2
 
 
-@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (1.0, 0.95), (0.7, 0.6), (1.5, 0.2)])
-def test_draws_follow_the_distribution_that_transformers_defines(temperature, top_p, device):
-    count = 8000
-    expected = TopPLogitsWarper(top_p)(None, TemperatureLogitsWarper(temperature)(None, LOGITS[None]))[0].double()
-    expected = expected.softmax(-1).numpy() * count
-    samplings = [Sampling(1, temperature=temperature, top_p=top_p)] * count
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "top_k", "min_p"),
+    [
+        (1, 1, None, 0),
+        (1, 0.95, None, 0),
+        (0.7, 0.6, None, 0),
+        (1.5, 0.2, None, 0),
+        (0.7, 0.8, 20, 0),
+        (2, 0.9, 999, 0.2),
+    ],
+)
+def test_draws_follow_the_distribution_that_transformers_defines(temperature, top_p, top_k, min_p, device):
+    count, warpers = 8000, [TopKLogitsWarper(top_k or 600), TopPLogitsWarper(top_p), MinPLogitsWarper(float(min_p))]
+    expected = LogitsProcessorList([TemperatureLogitsWarper(float(temperature)), *warpers])(None, LOGITS[None])[0]
+    expected = expected.double().softmax(-1).numpy() * count
+    samplings = [Sampling(1, temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p)] * count
     seen = np.bincount(draw(LOGITS.repeat(count, 1).to(device), samplings, list(range(count))), minlength=600)
     assert not seen[expected == 0].any()
     bins = np.where(expected >= 5, np.arange(600), expected.argmax())
@@ -41,3 +57,16 @@ def test_greedy_constrained_and_broken_rows():
     samplings = [greedy, Sampling(1, constraint=OnlyThree()), Sampling(1, top_p=0.9), greedy]
     adjust(logits[1], samplings[1], [0])
     assert draw(logits, samplings, [1] * 4) == [int(LOGITS.argmax()), 3, FAILED, FAILED]
+
+
+def test_top_k_changes_only_the_draws_that_fall_outside():
+    free, limited = (draw(LOGITS.repeat(300, 1), [Sampling(1, top_k=k)] * 300, list(range(300))) for k in (None, 20))
+    inside = LOGITS.topk(20).indices.tolist()
+    assert free != limited and all(own == token for own, token in zip(free, limited, strict=True) if own in inside)
+
+
+def test_the_presence_penalty_counts_each_token_of_the_reply_once():
+    sampling = Sampling(9, penalty=PresencePenalty(1.5, start=2))
+    for tokens, lowered in [([0, 1], []), ([0, 1, 3, 3], [3]), ([0, 1, 3, 3, 2], [2, 3])]:
+        adjust(logits := torch.zeros(5), sampling, tokens)
+        assert logits.tolist() == [-1.5 * (token in lowered) for token in range(5)]

@@ -11,7 +11,7 @@ from agents.trace import Call
 from tasks.hotpotqa import HotpotQA, score_predictions
 from tasks.hotpotqa.library import Library
 from tasks.hotpotqa.questions import Question
-from tasks.hotpotqa.scoring import score_question
+from tasks.hotpotqa.scoring import contains_answer, score_question
 from tasks.hotpotqa.synthetic import synthetic_examples, synthetic_questions
 from tests.agents.fakes import FakeContext, codec_for
 from tests.tiny import SHARED_DATA
@@ -80,7 +80,8 @@ def test_scores_equal_the_official_scorers():
 def test_the_oracle_solves_real_questions(name):
     task = task_with(data=str(REAL / name))
     for question in task.instances()[:25]:
-        assert all(task.grade(question, attempt(task, question, task.oracle(question), "qwen3_6")).values())
+        labels = task.grade(question, attempt(task, question, task.oracle(question), "qwen3_6"))
+        assert labels.pop("answered_in_text") is False and all(labels.values())
 
 
 @pytest.mark.parametrize(
@@ -166,3 +167,55 @@ def test_an_empty_data_setting_does_not_mean_the_hub():
 def test_a_split_is_refused_for_data_that_has_none():
     with pytest.raises(UserError, match="synthetic has no parts"):
         HotpotQA(HotpotQA.Settings(data="synthetic", split="train")).instances()
+
+
+def replying(replies, **settings):
+    task, codec = task_with(data="synthetic"), codec_for()
+    environment = task.open(QUESTION)
+    context = FakeContext([*codec.tokenizer.encode(reply), codec.end_id] for reply in replies)
+    parts = context, codec, task.messages(QUESTION), environment.tools, AgentSettings(**settings)
+    trace = asyncio.run(Episode(*parts, respond=environment.respond).run())
+    labels = task.grade(QUESTION, environment.submit(trace))
+    return trace.stop_reason, *(labels[name] for name in ("answer_correct", "answer_contains", "answered_in_text"))
+
+
+FINISH = '{"name": "finish", "arguments": {"answer": "The Hague"%s}}'
+
+
+@pytest.mark.parametrize(
+    ("replies", "outcome"),
+    [
+        (["The Hague."], ("finished", True, True, True)),
+        (["", "<think>Paris</think>She lives in the Hague."], ("finished", False, True, True)),
+        ([FINISH % "", 'search("Ana")', f"<tool_call>{FINISH % ''}</tool_call>"], ("finished", True, True, False)),
+        (["<tool_call>" + FINISH % ', "supporting_facts": [1]'] * 3, ("invalid_replies", True, True, False)),
+        ([""] * 3, ("invalid_replies", False, False, None)),
+    ],
+)
+def test_text_is_an_answer_and_a_slip_of_format_is_not_a_wrong_one(replies, outcome):
+    assert replying(replies) == outcome
+
+
+def test_the_first_scaffold_takes_no_text_for_an_answer():
+    assert replying(["The Hague."] * 3, scaffold=1)[0] == "invalid_replies"
+
+
+@pytest.mark.parametrize(
+    ("given", "gold", "found"),
+    [
+        ("It is the U.S. Navy!", "US Navy", True),
+        ("Romeo", "Rome", False),
+        ("Navy of the US", "US Navy", False),
+        ("Yes, both are.", "yes", True),
+        ("There is no doubt: yes", "no", False),
+        ("Anything", "The", False),
+    ],
+)
+def test_an_answer_contains_the_gold_one_as_whole_words(given, gold, found):
+    assert contains_answer(given, gold) is found
+
+
+def test_a_title_is_read_without_its_qualifier_if_that_leaves_no_doubt():
+    library = Library((title, ("Text.",)) for title in ["Jaws (film)", "Up (film)", "Up (album)", "It", "It (novel)"])
+    found = [library.read(title) for title in ("jaws", "Up", "It")]
+    assert [result.ok and result.output.partition("\n")[0] for result in found] == ["Jaws (film)", False, "It"]
