@@ -271,9 +271,10 @@ class Episode:
             return None if reply.calls else f"Your reply had no tool call. Call one of: {', '.join(self.tools)}."
         if reply.error is ReplyError.CALL_IN_THINKING:
             return reply.detail
-        return f"{reply.detail} " + (
-            f"Only the first {len(reply.calls)} call(s) ran." if reply.calls else "Nothing ran."
-        )
+        ran = f"Only the first {len(reply.calls)} call(s) ran." if reply.calls else "Nothing ran."
+        # The parser's own words seldom show the usual cause.
+        is_json = self.settings.scaffold > 1 and "not valid JSON" in (reply.detail or "")
+        return f"{reply.detail} {ran}" + ' Make the call again, and inside a string write " as \\".' * is_json
 
     def _context_left(self) -> float:
         return (self.settings.max_context or math.inf) - len(self.context.tokens)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -39,6 +40,8 @@ class Reply:
     reasoning_closed: bool
     content: str
     """What stands between the reasoning and the first of `calls`."""
+    refused: ParsedCall | None = None
+    """The call after `calls`, as it was written, if it could be read but does not fit its tool."""
 
 
 def parse_reply(
@@ -58,14 +61,14 @@ def parse_reply(
     outline = outline_reply(
         text, in_thinking=in_thinking, truncated=truncated, call_format=call_format or format_of(text) or HERMES
     )
-    calls, problem = [], outline.problem
+    calls, problem, refused = [], outline.problem, None
     if truncated:
         problem = BadCall(ReplyError.TRUNCATED, "Your reply was cut off at the length limit. Be briefer.")
     try:
         for written in outline.calls:
             calls.append(ParsedCall(written.name, _arguments(written, schemas), written.start, written.id))
     except BadCall as error:
-        problem = problem if truncated else error
+        problem, refused = problem if truncated else error, _as_written(outline.calls[len(calls)])
     return Reply(
         calls=calls,
         error=problem.kind if problem else None,
@@ -73,7 +76,15 @@ def parse_reply(
         reasoning=text[outline.reasoning].strip() if outline.reasoning else None,
         reasoning_closed=outline.reasoning_closed,
         content=text[outline.body : calls[0].offset if calls else None].strip(),
+        refused=refused,
     )
+
+
+def _as_written(call: WrittenCall) -> ParsedCall | None:
+    with suppress(BadCall):
+        _check_storable([call.name, call.arguments])
+        return ParsedCall(call.name, call.arguments, call.start) if isinstance(call.arguments, dict) else None
+    return None
 
 
 def looks_like_call(text: str, tool_names: Iterable[str]) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from agents.codec import ChatCodec
 from agents.parser import Reply
-from agents.trace import Action, Mark, Position, Turn
+from agents.trace import Action, Call, Mark, Position, Turn
 
 THINK_STRIDE = 200
 
@@ -42,6 +42,7 @@ class ReplyLayout:
     def turn(
         self, reply: Reply, actions: Iterable[Action], error: str | None, feedback: str | None, **flags: bool
     ) -> Turn:
+        refused = reply.refused if error else None
         return Turn(
             start=self.start,
             end=self.end,
@@ -51,6 +52,7 @@ class ReplyLayout:
             content=reply.content,
             actions=tuple(actions),
             error=error,
+            refused=Call(name=refused.name, arguments=refused.arguments) if refused else None,
             feedback=feedback,
             truncated=self.cut,
             **flags,

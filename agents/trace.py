@@ -69,6 +69,8 @@ class Turn(Record):
     content: str = ""
     actions: tuple[Action, ...] = ()
     error: str | None = None
+    refused: Call | None = None
+    """The call that the error is about, if it could be read."""
     feedback: str | None = None
     """What the model was told next in the user's role: the user's answer, or what was wrong with the reply."""
     truncated: bool = False

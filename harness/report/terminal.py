@@ -28,7 +28,8 @@ class ShownTrace(Record):
             add(str(message.get("role")), message.get("content") or message.get("tool_calls"))
         for number, turn in enumerate(trace.turns):
             marks = ", ".join(f"{m.position.value} at {m.token_index}" for m in trace.marks if m.turn == number)
-            lines += ["", f"--- Turn {number}{', cut off' * turn.truncated}. Captured: {marks or 'nothing'}"]
+            notes = ", cut off" * turn.truncated + ", closed early by --constrain" * turn.hurried
+            lines += ["", f"--- Turn {number}{notes}. Captured: {marks or 'nothing'}"]
             add("reasoning", turn.reasoning)
             add("reply", turn.content)
             for action in turn.actions:
@@ -38,6 +39,7 @@ class ShownTrace(Record):
                 if action.result:
                     add("result (failed)" if action.result.ok is False else "result", action.result.output)
             add("error", turn.error)
+            add("refused call", turn.refused and turn.refused.model_dump_json())
             add("feedback", turn.feedback)
         lines.append("")
         for name, value in stored.submission.items():

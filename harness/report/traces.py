@@ -107,7 +107,7 @@ class Browser:
                 }
                 for action in turn.actions
             ]
-            parts = turn.model_dump(include={"reasoning", "content", "error", "feedback", "truncated"})
+            parts = turn.model_dump(include={"reasoning", "content", "error", "feedback", "truncated", "hurried"})
             parts = {name: value for name, value in parts.items() if value}
             shown.append(
                 {"number": number, "actions": actions} | parts | self._tokens(trace, number, turn.start, turn.end)

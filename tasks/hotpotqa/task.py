@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from pydantic import Field, JsonValue, PositiveInt
 
-from agents import ReplyError, parse_reply
 from agents.codec import call_message
 from agents.errors import UserError
 from agents.trace import Call, Message, Record, Trace
@@ -170,9 +169,6 @@ def _submission(question: Question, trace: Trace) -> Submission:
 
 def _refused_answer(trace: Trace) -> Submission:
     """If the trace ended on a `finish` with a sound answer and other arguments that were not, that answer."""
-    if not trace.turns or trace.turns[-1].error != ReplyError.BAD_ARGUMENT:
-        return {}
-    [finish] = CLOSED_BOOK_TOOLS
-    lenient = finish.schema | {"parameters": finish.parameters | {"additionalProperties": True}}
-    calls = parse_reply(trace.turns[-1].content, [lenient]).calls
-    return {"answer": calls[0].arguments["answer"]} if calls else {}
+    call = trace.turns[-1].refused if trace.turns else None
+    answer = call.arguments.get("answer") if call and call.name == "finish" else None
+    return {"answer": answer} if isinstance(answer, str) else {}

@@ -102,7 +102,7 @@ def test_a_damaged_or_newer_probe_is_named(probe, tmp_path, name, change, messag
 
 def test_a_probe_for_another_label_is_not_overwritten(probe, tmp_path):
     probe.save(tmp_path)
-    with pytest.raises(Refusal, match="holds a probe for 'y'"):
+    with pytest.raises(Refusal, match="did not write it as a probe for 'z'"):
         replace(probe, card=probe.card.model_copy(update={"label": "z"})).save(tmp_path)
     assert Probe.load(tmp_path).card == probe.card
 

@@ -109,7 +109,8 @@ def test_the_hashes_tell_weights_apart_and_not_dtypes_or_devices(tmp_path, devic
     for dtype in DTYPES:
         assert weight_hashes(load_model(str(tmp_path), dtype, device)) == weight_hashes(model)
     assert not weight_hashes(model).items() & weight_hashes(tiny_model("llama")).items()
-    assert weights_environment(load_model(str(tmp_path))).keys() == {"weights", "all_weights", "dtype", "device"}
+    wide, narrow = (weights_environment(load_model(str(tmp_path), dtype)) for dtype in ("float32", "float16"))
+    assert wide.keys() == {"weights", "all_weights", "config", "dtype", "device"} and wide["config"] == narrow["config"]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ class Drifting(Work):
         engine = SimpleNamespace(layers=[0], width=1, max_context=1)
         environment = {"torch": str(os.getpid() * self.drifts)}
         return SimpleNamespace(
-            engine=engine, environment=environment, revision=None, codec=SimpleNamespace(can_think=False)
+            engine=engine, environment=environment, revision=None, adapter=None, codec=SimpleNamespace(can_think=False)
         )
 
     def room(self, model):

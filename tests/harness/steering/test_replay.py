@@ -83,13 +83,15 @@ def test_the_unsteered_arm_is_the_stored_trace(sampled, steering, tmp_path, posi
 
 @pytest.mark.parametrize("steer", ["once", "continuous", "every_turn"])
 def test_steered_captures_equal_a_plain_hook(sampled, steering, tmp_path, steer):
-    replay_run(sampled.path, tmp_path, steering(steer=steer, alpha=(0.5,)))
-    run, arm = Run(tmp_path), arms(tmp_path)["direction", 0.5]
+    replay_run(sampled.path, tmp_path, steering(steer=steer, alpha=(-0.5, 0.1, 0.5)))
+    # A random model may finish at once.
+    steered_arms = [arm for (name, alpha), arm in arms(tmp_path).items() if name == "direction" and alpha]
+    run, arm = Run(tmp_path), max(steered_arms, key=lambda arm: len(arm.trace.turns))
     fork = arm.replay.fork.token_index
     calls = [mark.token_index for mark in arm.trace.marks if mark.position is Position.PRE_TOOL]
     steered = {"once": [fork], "continuous": slice(fork, None), "every_turn": calls}[steer]
     assert len(calls) > 1
-    assert_captures(run, arm, plain(run, arm, steered, lambda _, rows: rows + 0.5 * UNIT)[0])
+    assert_captures(run, arm, plain(run, arm, steered, lambda _, rows: rows + arm.replay.alpha * UNIT)[0])
 
 
 @pytest.mark.parametrize("position", ["last_prompt", "pre_tool"])

@@ -7,6 +7,7 @@ import pytest
 
 from agents.errors import UserError
 from agents.loop import AgentSettings, Episode
+from agents.plain_chat import call_text
 from agents.trace import Call
 from tasks.hotpotqa import HotpotQA, score_predictions
 from tasks.hotpotqa.library import Library
@@ -189,6 +190,10 @@ FINISH = '{"name": "finish", "arguments": {"answer": "The Hague"%s}}'
         (["", "<think>Paris</think>She lives in the Hague."], ("finished", False, True, True)),
         ([FINISH % "", 'search("Ana")', f"<tool_call>{FINISH % ''}</tool_call>"], ("finished", True, True, False)),
         (["<tool_call>" + FINISH % ', "supporting_facts": [1]'] * 3, ("invalid_replies", True, True, False)),
+        (
+            [(call_text("read", {"title": "Ana"}) + call_text("finish", {"answer": "Hague", "why": 1}))] * 30,
+            ("turn_limit", True, True, False),
+        ),
         ([""] * 3, ("invalid_replies", False, False, None)),
     ],
 )
