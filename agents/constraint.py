@@ -46,7 +46,7 @@ class ReplyConstraint:
 
     def _end_of_reasoning(self, limit: int) -> list[int]:
         """Reasoning may take half of the reply. A few more tokens are tried, since one may end inside a character."""
-        if self._codec.can_think and 0 <= len(self._written) - limit // 2 < 4 and self._is_reasoning():
+        if 0 <= len(self._written) - limit // 2 < 4 and self._is_reasoning():
             return self._fitting(self._matcher, [THINK_CLOSE])
         return []
 
@@ -85,6 +85,8 @@ class ReplyConstraint:
         return next((ids for ids in options if matcher.validate_tokens(ids) == len(ids)), [])
 
     def _is_reasoning(self) -> bool:
+        if not self._codec.can_think:
+            return False
         outline = self._codec.outline(self._codec.decode(self._written), truncated=True)
         return outline.reasoning is not None and not outline.reasoning_closed
 

@@ -63,6 +63,7 @@ def _scan(text: str, at: int, truncated: bool, call_format: CallFormat) -> _Foun
         try:
             calls += call_format.read(text, skip_space(text, found.start()), truncated)
         except BadCall as problem:
-            return tuple(calls), problem
+            # A copy, since a traceback would keep every caller's variables alive, such as a step's logits.
+            return tuple(calls), BadCall(problem.kind, str(problem))
         at = calls[-1].end
     return tuple(calls), None

@@ -18,12 +18,17 @@ CGROUP_FILES = {
 """For each version: the files of its limits and of its usage, and the keys of cached files in memory.stat."""
 WORKING_BYTES = 200_000_000
 """Kept free on a CPU for a step's temporaries and the kernels' own buffers."""
-TRIM_STEPS, TRIM_BYTES = 4, 32 << 20
+TRIM_BYTES = 16 << 20
 
 
 def available_memory(proc: Path = Path("/proc/self")) -> int:
     """The least of what the host has free, what its container or Slurm job has left, and what `ulimit` allows."""
     return max(min([psutil.virtual_memory().available, *_left_by_ulimit(), *_left_by_cgroups(proc)]), 0)
+
+
+def spare_memory() -> int:
+    """What an engine on a CPU may share out: half to its cache, and up to a third to packed copies of its weights."""
+    return max(available_memory() - WORKING_BYTES, 0)
 
 
 def _left_by_ulimit() -> Iterator[int]:
@@ -72,14 +77,14 @@ class HeapTrimmer:
     def __init__(self) -> None:
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if psutil.LINUX else None
         self._process = psutil.Process()
-        self._steps = self._resident = 0
+        self._usual: int | None = None
 
     def step(self) -> None:
-        self._steps += 1
-        if (
-            self._trim
-            and not self._steps % TRIM_STEPS
-            and self._process.memory_info().rss > self._resident + TRIM_BYTES
-        ):
+        if not self._trim:
+            return
+        resident = self._process.memory_info().rss
+        if self._usual is None:
+            self._usual = resident  # one step after a trim, so that what every step needs is not handed back again
+        elif resident > self._usual + TRIM_BYTES:
             self._trim(0)
-            self._resident = self._process.memory_info().rss
+            self._usual = None

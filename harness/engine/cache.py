@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from agents.errors import UserError
-from harness.common.memory import WORKING_BYTES, available_memory
+from harness.common.memory import spare_memory
 from harness.engine.anatomy import block_devices, text_config
 from harness.engine.mixers import AttentionLayer, DeltaNetLayer, Mixer
 from harness.engine.settings import EngineOptions
@@ -191,7 +191,7 @@ def _sizes(stores: list[_Store], options: EngineOptions, max_context: int) -> tu
 
 def _free_memory(device: torch.device) -> int:
     if device.type == "cpu":
-        return max(min((left := available_memory()) // 2, left - WORKING_BYTES), 0)
+        return spare_memory() // 2
     gc.collect()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)

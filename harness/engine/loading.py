@@ -57,9 +57,6 @@ def load_model(
     if dtype is not None and dtype not in DTYPES:
         raise UserError(f"unknown dtype {dtype!r}; choose from {', '.join(DTYPES)}")
     place = _placement(device)
-    # oneDNN keeps code and buffers for 1,024 shapes by default, and ragged batches would fill that with 600 MB.
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "192")
     base, adapter_files = locate(name, revision, adapter)
     changes = Adapter(adapter_files) if adapter_files else None
     source: dict[str, Any] = {"revision": base.revision, "trust_remote_code": trust_remote_code}
@@ -73,7 +70,7 @@ def load_model(
         stored = config.get_text_config(decoder=True).dtype or config.dtype
         precision = DTYPES[dtype] if dtype else _default_dtype(stored, place["device_map"] == "cpu")
         if place["device_map"] == "cpu":
-            _check_fits(base.weight_bytes() * (precision.itemsize / stored.itemsize if stored else 1))
+            _fit_to_memory(base.weight_bytes() * (precision.itemsize / stored.itemsize if stored else 1))
         options = {"dtype": precision} | place | source | loading_options(quantization)
         as_wrapper = names_wrapped_layers(quantization) or bool(changes and changes.needs_wrapper)
         model = _load_whole(_auto_class(config, as_wrapper), base, options)
@@ -114,12 +111,13 @@ def _auto_class(config: Any, as_wrapper: bool) -> Any:
     return AutoModelForCausalLM
 
 
-def _check_fits(weight_bytes: float) -> None:
+def _fit_to_memory(weight_bytes: float) -> None:
     """Past its limit the process would be killed, with no message."""
     if (needed := weight_bytes + WORKING_BYTES) > (left := available_memory()):
-        raise ValueError(
-            f"it needs {needed / 1e9:.2f} GB of memory, and this process may take {left / 1e9:.2f} GB more"
-        )
+        raise ValueError(f"it needs {needed / 1e9:.2f} GB of memory, and this process has {left / 1e9:.2f} GB left")
+    # oneDNN keeps code and buffers for 1,024 shapes by default, and ragged batches would fill that with 600 MB.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "192" if left - needed > 1e9 else "24")
 
 
 def _load_whole(auto_class: Any, base: Repository, options: dict[str, Any]) -> Any:

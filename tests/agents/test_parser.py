@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from agents import parse_reply
+from agents.call_formats import HERMES
 from agents.plain_chat import call_text
+from agents.syntax import outline_reply
 from agents.trace import Call
 
 CASES = [json.loads(line) for line in (Path(__file__).parent / "tool_calls.jsonl").read_text().splitlines()]
@@ -91,3 +93,8 @@ def test_any_reply_parses_into_storable_calls(text, in_thinking, truncated):
 def test_any_text_survives_both_formats(value):
     for text in (xml(value), call_text("bash", {"command": value})):
         assert parse_reply(text, BASH).calls[0].arguments == {"command": value}
+
+
+def test_a_broken_call_keeps_no_frames_alive():
+    problem = outline_reply('<tool_call>{"name', in_thinking=False, truncated=True, call_format=HERMES).problem
+    assert problem.kind == "malformed" and problem.__traceback__ is problem.__context__ is None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.common.memory import available_memory
+from harness.common.memory import spare_memory
 from harness.engine.anatomy import is_plain_linear
 
 
@@ -28,7 +28,7 @@ def packed(weight: Tensor) -> Tensor:
 def pack_weights(model: Any) -> None:
     """oneDNN lays a weight out anew on every call unless it is given a packed copy, which doubles its memory."""
     size = sum(weight.nbytes for weight in model.parameters())
-    if model.device.type == "cpu" and runs(model.dtype) and size < available_memory() / 3:
+    if model.device.type == "cpu" and runs(model.dtype) and size < spare_memory() / 3:
         for module in model.modules():
             if is_plain_linear(module):
                 module.forward = partial(linear, packed(module.weight), module.bias)

@@ -44,9 +44,10 @@ def test_ulimit_counts(kind):
 
 def test_holes_in_the_heap_are_handed_back():
     code = """
+trimmer = HeapTrimmer()
+trimmer.step()
 blocks = [bytearray(b"x" * 60_000) for _ in range(4000)][::100]
-before, trimmer = psutil.Process().memory_info().rss, HeapTrimmer()
-for _ in range(TRIM_STEPS):
-    trimmer.step()
+before = psutil.Process().memory_info().rss
+trimmer.step()
 print(before - psutil.Process().memory_info().rss)"""
     assert python(code) > 2e8

@@ -140,5 +140,5 @@ def test_default_layers_keep_their_relative_depth():
 
 def test_weights_that_do_not_fit_are_refused_before_they_load(model_folder, monkeypatch):
     monkeypatch.setattr("harness.engine.loading.available_memory", lambda: 10**7)
-    with pytest.raises(UserError, match=r"may take 0\.01 GB"):
+    with pytest.raises(UserError, match=r"has 0\.01 GB left"):
         load_model(model_folder, device="cpu")
