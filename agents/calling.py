@@ -46,8 +46,12 @@ def is_in_call(frame: FrameType | None) -> bool:
 def returned(value: T, kind: type, who: str, wanted: str) -> T:
     """`value`, or an error that says what the user's function should have returned."""
     if not isinstance(value, kind):
-        raise UserError(f"{who} returned {value!r:.80}; it must return {wanted}")
+        raise wrong_return(value, who, wanted)
     return value
+
+
+def wrong_return(value: object, who: str, wanted: str) -> UserError:
+    return UserError(f"{who} returned {value!r:.80}; it must return {wanted}")
 
 
 def _contained(function: Callable[..., T], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> T:

@@ -256,8 +256,10 @@ class Episode:
         said = await calling.call(self.blocking, self.respond, text) if self.respond and self.live else None
         if said is None:
             return None
-        wanted = "the user's next message, or None to end the trace"
-        return clean_text(calling.returned(said or None, str, "the environment's respond", wanted) or "")
+        if not (isinstance(said, str) and said):
+            wanted = "the user's next message, or None to end the trace"
+            raise calling.wrong_return(said, "the environment's respond", wanted)
+        return clean_text(said)
 
     def _feedback(self, reply: Reply) -> str | None:
         if (

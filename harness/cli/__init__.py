@@ -3,7 +3,6 @@
 import atexit
 import gc
 import os
-import threading
 
 import typer
 
@@ -44,8 +43,8 @@ def main() -> None:
         app()
     except SystemExit as end:
         if end.code == INTERRUPTED:
+            from harness.common.concurrency import daemon_timer
+
             # Python would wait for ever for a thread pool of a hung tool's own.
-            last_resort = threading.Timer(EXIT_SECONDS, os._exit, [INTERRUPTED])
-            last_resort.daemon = True
-            last_resort.start()
+            daemon_timer(EXIT_SECONDS, os._exit, INTERRUPTED).start()
         raise

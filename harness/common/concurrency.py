@@ -49,10 +49,15 @@ def cleanup(close: Callable[[], None]) -> Iterator[None]:
             patience.cancel()
 
 
-def _interrupt_later() -> threading.Timer:
-    timer = threading.Timer(GRACE_SECONDS, os.kill, (os.getpid(), signal.SIGINT))
+def daemon_timer(seconds: float, function: Callable[..., object], *arguments: Any) -> threading.Timer:
+    """Not started yet. It does not keep the process alive."""
+    timer = threading.Timer(seconds, function, arguments)
     timer.daemon = True
     return timer
+
+
+def _interrupt_later() -> threading.Timer:
+    return daemon_timer(GRACE_SECONDS, os.kill, os.getpid(), signal.SIGINT)
 
 
 def run_to_completion(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from types import NoneType, UnionType
@@ -15,6 +15,7 @@ from agents.errors import UserError
 from probing.files import atomic_file
 
 RecordT = TypeVar("RecordT", bound=BaseModel)
+Leaf = TypeVar("Leaf")
 
 
 def free_field(default: Any, description: str, **limits: Any) -> Any:
@@ -63,6 +64,15 @@ def as_json(record: BaseModel) -> dict[str, Any]:
 def digest(value: Any) -> str:
     """A short hash of a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def leaves(value: Any, kind: type[Leaf]) -> Iterator[Leaf]:
+    """All of one kind in nested mappings, lists and tuples."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item, kind)
 
 
 def _problem(record: type[BaseModel], detail: Mapping[str, Any]) -> str:

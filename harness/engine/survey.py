@@ -5,7 +5,7 @@ pass has attention and Gated DeltaNet cut out, as the engine will have. What is 
 a NaN planted in one token reaches no other, and no block asks transformers' cache for more than keys and values.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from inspect import signature
@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from agents.errors import UserError
+from harness.common.records import leaves
 from harness.engine.anatomy import body_of, path_to_blocks, refusal, text_config, twin_of
 from harness.engine.cache import is_out_of_memory
 from harness.engine.delta_net import delta_net_of
@@ -126,7 +127,7 @@ class _Watch:
         _check_apart(args[0], "in its input")
         before, passed_on = args[0].clone(), kwargs.pop("batch", None)
         if not layer:
-            self._given = {tensor.data_ptr() for tensor in _tensors([args, kwargs])}
+            self._given = {tensor.data_ptr() for tensor in leaves([args, kwargs], Tensor)}
         output = forward(*args, **kwargs, **({"attend": self._attend} if passed_on else {}))
         if getattr(output, "shape", None) != shape:
             raise Unsupported("returns more than the residual stream")
@@ -137,7 +138,7 @@ class _Watch:
             raise Unsupported("overwrites its input")
         _check_apart(output, "outside attention")
         others = [*args[1:], *kwargs.values()]
-        for tensor in _tensors(others):
+        for tensor in leaves(others, Tensor):
             if tensor.shape[-2:] == shape[1:] and tensor.isnan().any() and tensor.data_ptr() not in self._given:
                 raise Unsupported("is given a second residual stream")
         self._shares_state |= any(isinstance(each, Mapping | list) for each in others)
@@ -219,11 +220,3 @@ def _check_apart(values_1T: Tensor, where: str) -> None:
 
 def _same(first: Any, second: Tensor) -> bool:
     return isinstance(first, Tensor) and torch.equal(first.nan_to_num().to(second.device), second.nan_to_num())
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(each)

@@ -7,8 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 from pydantic import TypeAdapter, ValidationError
 
-from agents.calling import call, returned
-from agents.errors import UserError
+from agents.calling import call, returned, wrong_return
 from agents.tools import Tool
 from agents.trace import Trace
 from harness.common.concurrency import cleanup, on_interrupt
@@ -44,11 +43,11 @@ async def opened(task: Task, instance: Instance) -> AsyncIterator[Environment]:
 
 
 async def submitted(environment: Environment, trace: Trace, blocking: bool) -> Submission:
-    submission, wanted = await call(blocking, environment.submit, trace), "a dict of JSON values"
+    submission = await call(blocking, environment.submit, trace)
     try:
         return _SUBMISSION.validate_python(submission)
     except ValidationError:
-        raise UserError(f"the environment's submit returned {submission!r:.80}; it must return {wanted}") from None
+        raise wrong_return(submission, "the environment's submit", "a dict of JSON values") from None
 
 
 def _open(task: Task, instance: Instance) -> Environment:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from agents.calling import call, returned
+from agents.calling import call, returned, wrong_return
 from agents.errors import UserError
 from harness.common.arguments import Progress, silent
 from harness.common.concurrency import write
@@ -29,8 +29,7 @@ def grader_of(task: Task) -> Grader:
 def input_hash(task: Task, instance: Instance) -> str:
     messages = task.messages(instance)
     if not (isinstance(messages, list | tuple) and all(isinstance(one, dict) and "role" in one for one in messages)):
-        wanted = 'a list such as [{"role": "user", "content": TEXT}]'
-        raise UserError(f"the task's messages returned {messages!r:.80}; it must return {wanted}")
+        raise wrong_return(messages, "the task's messages", 'a list such as [{"role": "user", "content": TEXT}]')
     return digest([as_json(instance), messages])
 
 

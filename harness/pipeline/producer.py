@@ -182,10 +182,10 @@ def _produce(
     async def finish(id: str) -> None:
         stored = run.trace(id) if run.file("traces", id).exists() else await make(id)
         run.remove("unfinished", id)
-        if id in instances and stored.ended:
+        if grading and id in instances and stored.ended:
             await grading.grade(partial(workers.grade, producer.key(id)), instances[id], stored)
 
-    grading = Grading(run, ids)
+    grading = Grading(run, ids) if instances else None
     with timed(run) if producer.timed else nullcontext(lambda turns: None) as count:
         # A trace being written or graded has given its place to the next.
         process(run, ids, finish, 2 * workers.room + producer.backlog, progress)

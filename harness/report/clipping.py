@@ -1,27 +1,20 @@
 """Keeping a trace within its share of the page."""
 
-from collections.abc import Iterator
 from typing import Any
+
+from harness.common.records import leaves
 
 SHORTEST_CUT = 160
 
 
 def clipped(value: Any, budget: int) -> Any:
     """A JSON value whose longest strings have lost their middles, just enough that all fit in `budget` characters."""
-    lengths = sorted(map(len, _strings(value)))
+    lengths = sorted(map(len, leaves(value, str)))
     for number, length in enumerate(lengths):
         if length > (share := budget // (len(lengths) - number)):
             return _cut(value, max(share, SHORTEST_CUT))
         budget -= length
     return value
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
 
 
 def _cut(value: Any, longest: int) -> Any:

@@ -103,9 +103,9 @@ def update_manifest(run: Run, manifest: Manifest) -> None:
     """Write it. If it differs only in names, such as paths, the turns that were saved under the old one stay valid."""
     same = run.exists and not manifest.conflicts(run.manifest)
     ids = [id for id in run.ids("unfinished") if manifest.plan.get(id) == run.manifest.plan[id]] if same else []
-    earlier = [(Checkpoint(run, id).identity, Checkpoint(run, id).recover()) for id in ids]
+    earlier = {checkpoint.identity: checkpoint for checkpoint in (Checkpoint(run, id) for id in ids)}
     run.write_manifest(manifest)
-    for id, (identity, turns) in zip(ids, earlier, strict=True):
-        if (checkpoint := Checkpoint(run, id)).identity != identity:
-            for turn in turns:
-                checkpoint.save(turn)
+    for identity, old in earlier.items():
+        if (new := Checkpoint(run, old.trace_id)).identity != identity:
+            for turn in old.recover():
+                new.save(turn)

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from agents.trace import Mark, Message, Position
+from agents.template import USER
+from agents.trace import Mark, Position
 from agents.vocabulary import shared_length
 from harness.common.concurrency import run_to_completion
 from harness.runs.labels import trace_labels
@@ -18,8 +19,6 @@ from harness.steering.replay import PlannedArm, Replay
 from harness.steering.work import arms_at_once
 from probing.steering.doses import interval
 
-_ASKING: list[Message] = [{"role": "user", "content": "?"}]
-
 
 def toggle_thinking(replay: Replay, label: str | None) -> PositiveControl | None:
     """Draw each forked turn's reply from its prompt, and from the toggled prompt, with the same noise.
@@ -28,7 +27,7 @@ def toggle_thinking(replay: Replay, label: str | None) -> PositiveControl | None
     """
     model, thinking = replay.model, not replay.model.codec.may_think
     toggled = replace(model, codec=model.codec.with_thinking(thinking))
-    old, new = model.codec.opening(_ASKING), toggled.codec.opening(_ASKING)
+    old, new = model.codec.opening([USER]), toggled.codec.opening([USER])
     same = shared_length(old, new)
     old, new = old[same:], new[same:]
     sampling = replay.settings.model_dump(include={"temperature", "max_new_tokens"})
