@@ -29,7 +29,9 @@ def choice_of(codec: ChatCodec, trace: Trace, fork: Mark) -> str | None:
     if turn.reasoning is not None and not turn.reasoning_closed:
         return None
     text = codec.decode(trace.token_ids[fork.token_index + 1 : turn.end])
-    body, markers = text.rpartition(THINK_CLOSE)[2], (*codec.call_format.markers, "<function=")
+    body, markers = text.rpartition(THINK_CLOSE)[2], [*codec.call_format.markers, "<function="]
+    if "{" in codec.call_format.initials:
+        markers.append("{")
     opened = min((body.index(marker) for marker in markers if marker in body), default=len(body))
     if named := _TOOL_NAME.search(body, opened):
         return named[1] or named[2] or named[3] or ""
