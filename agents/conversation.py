@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise, zip_longest
 from typing import Any
@@ -10,42 +11,50 @@ from typing import Any
 from agents.call_formats import QWEN_XML
 from agents.call_readers import CALL_OPEN
 from agents.codec import ChatCodec
-from agents.errors import UserError
-from agents.plain_chat import with_text_content
+from agents.errors import UserError, describe
+from agents.normal_form import normalised
+from agents.plain_chat import Messages, with_late_system_as_user
 from agents.positions import ReplyLayout, layout_of
+from agents.schemas import normal_tools
 from agents.syntax import THINK_CLOSE, THINK_OPEN
+from agents.template import PLACEHOLDER, USER
 from agents.tools import Schema, bare_schema
 from agents.trace import TOKEN_POSITIONS, Action, Call, Mark, Message, Position, StopReason, ToolResult, Trace, Turn
 
-ROLES = ("system", "user", "assistant", "tool")
 _REMEMBERED = 256
+_STAND_IN = re.compile(rf'\{{\s*"{PLACEHOLDER}":\s*0\s*\}}|<parameter={PLACEHOLDER}>\s*0\s*</parameter>')
 
 
-def normalised(messages: Sequence[Any]) -> list[dict[str, Any]]:
-    """Messages in one spelling: text content, no null keys, and calls whose arguments are objects."""
-    if not messages or not all(isinstance(m, dict) and m.get("role") in ROLES for m in messages):
-        raise UserError(f"a conversation is a list of messages, each with a `role` of {', '.join(ROLES)}")
-    found = with_text_content([{key: value for key, value in m.items() if value is not None} for m in messages])
-    for message in found:
-        if calls := message.pop("tool_calls", None):
-            calls = calls if isinstance(calls, list | tuple) else [calls]
-            message["tool_calls"] = [_normal_call(call) for call in calls]
-    return found
+def calls_of(message: Mapping[str, Any]) -> list[Call]:
+    """Of a normal message. A broken call has no arguments here."""
+    written = (call["function"] for call in message.get("tool_calls", ()))
+    return [Call(name=call["name"], arguments={} if _is_broken(call) else call["arguments"]) for call in written]
 
 
-def calls_of(message: dict[str, Any]) -> list[Call]:
-    """Of a normalised message."""
-    return [Call.model_validate(call["function"]) for call in message.get("tool_calls", ())]
+def _is_broken(call: Mapping[str, Any]) -> bool:
+    return isinstance(bare_schema(call)["arguments"], str)
 
 
-def _normal_call(call: Any) -> dict[str, Any]:
-    try:
-        bare = bare_schema(call)
-        given = bare.get("arguments") or {}
-        checked = Call(name=bare["name"], arguments=json.loads(given) if isinstance(given, str) else given)
-    except (AttributeError, KeyError, ValueError):
-        raise UserError(f"a tool call needs a `name`, and `arguments` as a JSON object: {call!r:.200}") from None
-    return {"type": "function", "function": checked.model_dump()} | ({"id": call["id"]} if "id" in call else {})
+def opening_ids(codec: ChatCodec, chat: Messages, tools: Sequence[Schema] = ()) -> list[int]:
+    """Normal messages as one prompt."""
+    if broken := [call["function"] for message in chat for call in message.get("tool_calls", ()) if _is_broken(call)]:
+        raise UserError(f"a tool call in a prompt needs `arguments` as a JSON object: {broken[0]!r:.200}")
+    return codec.opening(with_late_system_placed(codec, chat), tools)
+
+
+def with_late_system_placed(codec: ChatCodec, chat: Messages) -> Messages:
+    """A system message after the first becomes the user's, where the template refuses it or drops it."""
+    late = {"role": "system", "content": "late7c1f"}
+    if all(message["role"] != "system" for message in chat[1:]) or _shows(codec, late, USER):
+        return chat
+    return with_late_system_as_user(chat, joined=not _shows(codec, late | {"role": "user"}, USER))
+
+
+def _shows(codec: ChatCodec, *messages: Mapping[str, Any]) -> bool:
+    """Whether the template renders these after a reply."""
+    with suppress(UserError):
+        return messages[0]["content"] in codec.template.after_reply([dict(message) for message in messages])
+    return False
 
 
 class Transcriber:
@@ -58,27 +67,32 @@ class Transcriber:
         self.codec = codec
         markers = (THINK_OPEN, THINK_CLOSE, *codec.call_format.markers)
         self._markers = re.compile(f"({'|'.join(map(re.escape, markers))})")
-        self._opening = lru_cache(_REMEMBERED)(lambda key: codec.opening(*json.loads(key)))
+        self._opening = lru_cache(_REMEMBERED)(lambda key: opening_ids(codec, *json.loads(key)))
         self._between = lru_cache(_REMEMBERED)(lambda key: codec.continuation(json.loads(key), codec.end_id))
         self._turn = lru_cache(_REMEMBERED)(lambda key: self._lay_out(*json.loads(key)))
 
     def trace(
-        self, messages: Sequence[Message], tools: Sequence[Schema] = (), examples: int = 0, *, fenced: bool = False
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Schema] = (),
+        examples: int = 0,
+        *,
+        fenced: bool = False,
+        listed: bool = True,
     ) -> Trace:
         """The first `examples` assistant messages are worked examples inside the opening; each later one is a turn.
 
         Unless it ends with a reply, the trace ends with the next turn's prompt, which has its `last_prompt` mark.
         `fenced` says that the agent had no tools and wrote its commands as text, so a call's marker is only text.
+        Tools that are not `listed` serve to read the calls, and stay out of the prompt.
         """
-        chat = normalised(messages)
-        if not all(isinstance(tool, dict) and isinstance(bare_schema(tool).get("name"), str) for tool in tools):
-            raise UserError("each tool must be a JSON schema with a `name`")
+        chat, tools = with_late_system_placed(self.codec, normalised(messages)), normal_tools(tools)
         places = [*reply_places(chat)[examples:], len(chat)]
         calling = (chat[n].get("tool_calls") or (CALL_OPEN in chat[n]["content"] and not fenced) for n in places[:-1])
         if not tools and any(calling):
             raise UserError("the conversation has tool calls, so it needs the `tools` that the model was offered")
         opening = chat[: places[0]]
-        tokens = list(self._opening(json.dumps([opening, tools])))
+        tokens = list(self._opening(json.dumps([opening, tools if listed else []])))
         turns: list[Turn] = []
         marks: list[Mark] = []
         for place, following in pairwise(places):
@@ -103,7 +117,10 @@ class Transcriber:
         self, message: dict[str, Any], after: list[dict[str, Any]], tools: list[Schema], start: int
     ) -> tuple[list[int], ReplyLayout, Turn]:
         codec, ids = self.codec, self._reply(message, bool(tools))
-        reply = codec.parse(ids, tools)
+        try:
+            reply = codec.parse(ids, tools)
+        except Exception as error:  # jsonschema has no one error for a schema that is none
+            raise UserError(f"a tool's `parameters` are no valid JSON schema: {describe(error):.200}") from error
         layout = layout_of(codec, ids, start, len(reply.calls))
         actions = (Action(call=Call(name=call.name, arguments=call.arguments), result=None) for call in reply.calls)
         return ids, layout, answered(layout.turn(reply, actions, reply.error if tools else None, None), message, after)
@@ -111,7 +128,7 @@ class Transcriber:
     def _reply(self, message: dict[str, Any], has_tools: bool) -> list[int]:
         codec, vocabulary = self.codec, self.codec.vocabulary
         content, calls = message["content"], calls_of(message)
-        reasoning = message.get("reasoning_content") or message.get("reasoning")
+        reasoning = message.get("reasoning_content")
         head, ids = "", list[int]()
         # A raw reply's own markers stay markers. No other control token can be written.
         markers = {*codec.call_format.markers} if has_tools and not calls else set()
@@ -132,9 +149,22 @@ class Transcriber:
             text = text.rstrip() + "\n" * (1 + (codec.call_format is QWEN_XML))
         ids += vocabulary.encode(head + text)
         separator = codec.call_format.separator
-        for number, group in enumerate([calls] * bool(calls) if separator is None else [[call] for call in calls]):
-            ids += vocabulary.encode((separator or "") * bool(number)) + self._forced(*group)[1]
+        written = message.get("tool_calls", [])
+        for number, group in enumerate([written] * bool(calls) if separator is None else [[call] for call in written]):
+            ids += vocabulary.encode((separator or "") * bool(number)) + self._calls(group)
         return [*ids, codec.end_id]
+
+    def _calls(self, written: list[dict[str, Any]]) -> list[int]:
+        """A broken call has its text where the template puts the arguments, so it reads as the mistake that it was."""
+        codec, calls = self.codec, calls_of({"tool_calls": written})
+        broken = {n: call["function"]["arguments"] for n, call in enumerate(written) if _is_broken(call)}
+        if not broken:
+            return self._forced(*calls)[1]
+        for n in broken:
+            calls[n] = Call(name=calls[n].name, arguments={PLACEHOLDER: 0})
+        first, *rest = _STAND_IN.split(codec.written(*calls)[1])
+        pieces = (codec.vocabulary.quote(text) + after for text, after in zip(broken.values(), rest, strict=True))
+        return codec.vocabulary.encode(first + "".join(pieces))
 
     def _forced(self, *calls: Call) -> tuple[list[int], list[int]]:
         """What the template writes in place of reasoning, and the calls."""

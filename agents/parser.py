@@ -1,7 +1,10 @@
 """From the text of a reply to calls that fit their tools' schemas."""
 
+import ast
+import json
 import math
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +13,7 @@ from typing import Any
 
 from agents.call_formats import HERMES, CallFormat, format_of
 from agents.call_readers import JSON, BadCall, ReplyError, WrittenCall
+from agents.schemas import is_open
 from agents.syntax import outline_reply
 from agents.tools import Schema, bare_schema
 
@@ -125,10 +129,10 @@ def _arguments(call: WrittenCall, schemas: Mapping[str, Schema]) -> dict[str, An
         raise _bad(f"The arguments of {call.name} must be an object of names and values.")
     _check_storable(given)
     validator = _validator()(schema, registry=Registry())  # the default one would fetch what a $ref names
-    properties = schema.get("properties", {})
+    properties = schema.get("properties") or {}
     arguments = {}
     for key, value in given.items():
-        if key not in properties and not schema.get("additionalProperties"):
+        if key not in properties and not is_open(schema):
             raise _bad(f"{call.name} has no argument {key!r}. It takes: {', '.join(properties) or 'none'}.")
         fits = validator.evolve(schema=properties.get(key, {})).is_valid
         if isinstance(value, str) and not fits(value):
@@ -147,10 +151,18 @@ def _from_text(text: str) -> Any:
     """The value that text spells, or else the text."""
     if (word := text.strip().lower()) in _WORDS:
         return _WORDS[word]
-    try:
+    with suppress(ValueError, RecursionError):
         return JSON.decode(text)
-    except (ValueError, RecursionError):
-        return text
+    return _from_python(text)
+
+
+def _from_python(text: str) -> Any:
+    """Models often write an array or an object as Python prints it. Nothing is evaluated but literals."""
+    if text.lstrip().startswith(("[", "{")):
+        unreadable = suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError, OverflowError)
+        with unreadable, warnings.catch_warnings(action="ignore"):
+            return JSON.decode(json.dumps(ast.literal_eval(text.strip())))
+    return text
 
 
 def _check_storable(value: Any, depth: int = 0) -> None:

@@ -91,6 +91,19 @@ def with_system_as_user(messages: Messages) -> Messages:
     return [{"role": "user", "content": "\n\n".join(map(_text, messages[:count]))}, *messages[count:]]
 
 
+def with_late_system_as_user(messages: Messages, joined: bool) -> Messages:
+    """If `joined`, such a message shares a turn with the user's on either side, since roles must alternate."""
+    turns, after_system = messages[:1], False
+    for message in messages[1:]:
+        if is_system := message["role"] == "system":
+            message = message | {"role": "user"}
+        if joined and (is_system or after_system) and message["role"] == turns[-1]["role"] == "user":
+            message = message | {"content": f"{_text(turns.pop())}\n\n{_text(message)}"}
+        turns.append(message)
+        after_system = is_system
+    return turns
+
+
 def with_text_content(messages: Messages) -> Messages:
     """Join content given as a list of parts, so that no control token can be put together from two of them."""
     return [message | {"content": _text(message)} for message in messages]

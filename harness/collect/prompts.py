@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from agents.codec import ChatCodec
-from agents.conversation import normalised
+from agents.conversation import opening_ids
 from agents.errors import UserError, located
+from agents.normal_form import Chat, normalised, read_chat
+from agents.schemas import normal_tools
 from agents.tools import Schema, bare_schema
 from agents.trace import Mark, Message, Position, StopReason, Trace
 from harness.common.arguments import Progress, silent
@@ -35,21 +38,24 @@ class Prompt(BaseModel):
 
     prompt: str | None = None
     messages: list[Message] | None = Field(None, min_length=1)
-    tools: list[dict[str, Any]] | None = None
+    system: str | list[Any] | None = None
+    tools: list[Any] | None = None
 
     @model_validator(mode="after")
     def _has_one_text(self) -> Self:
         if bool(self.prompt and self.prompt.strip()) == bool(self.messages):
             raise ValueError("a row needs either `prompt` or `messages`")
-        if not all(m.keys() & {"content", "tool_calls"} for m in self.messages or ()):
-            raise ValueError("each message needs `role` and `content`")
-        as_messages(self.given)
-        stored_tools(self.tools or ())
+        self.chat  # noqa: B018  (refuses a bad row as it is read)
         return self
+
+    @cached_property
+    def chat(self) -> Chat:
+        return read_chat(dict(self), known=type(self).model_fields)
 
     @property
     def given(self) -> str | list[Message]:
-        return self.messages or self.prompt or ""
+        """Text, where that is all, since a model without a chat template takes it bare."""
+        return self.prompt if self.prompt and not self.messages and len(self.chat.messages) == 1 else self.chat.messages
 
 
 class PromptRow(Prompt):
@@ -86,7 +92,7 @@ class Prompts(Producer[StoredTrace]):
         for number, row in enumerate(read_rows(file, PromptRow)[: settings.limit], 1):
             id = trace_id(instance := row.instance_id, seen[instance])
             self._rows[id] = (number, seen[instance], row)
-            plan[id] = PlannedTrace(instance, digest([row.label, row.group, row.tools]))
+            plan[id] = PlannedTrace(instance, digest([row.label, row.group, row.tools and row.chat.tools]))
             seen[instance] += 1
         super().__init__(RunRequest.of(settings, plan), Forcing(spec=ModelSpec.of(settings)), settings)
 
@@ -95,12 +101,12 @@ class Prompts(Producer[StoredTrace]):
         # The tokens are not kept, so memory stays flat.
         for number, _, row in map(self._rows.__getitem__, ids):
             with located(f"{self._file}, prompt {number}"):
-                check_fits(prompt_trace(self._codec, row.given, row.tools or ()), workers.info.max_context)
+                check_fits(prompt_trace(self._codec, row.given, row.chat.tools), workers.info.max_context)
         return super().admit(ids, workers)
 
     def order(self, id: str) -> StoredTrace:
         _, attempt, row = self._rows[id]
-        trace, tools = prompt_trace(self._codec, row.given, row.tools or ()), stored_tools(row.tools or ())
+        trace, tools = prompt_trace(self._codec, row.given, row.chat.tools), stored_tools(row.chat.tools)
         return StoredTrace(
             id=id, instance_id=row.instance_id, attempt=attempt, group=row.group, trace=trace, tools=tools
         )
@@ -115,7 +121,7 @@ def prompt_trace(codec: ChatCodec, prompt: str | Sequence[Message], tools: Seque
     if isinstance(prompt, str) and not codec.tokenizer.chat_template:
         ids = codec.tokenizer.encode(prompt, split_special_tokens=True)
     else:
-        ids = codec.opening(messages, tools)
+        ids = opening_ids(codec, messages, normal_tools(tools))
     return Trace(
         messages=tuple(messages),
         token_ids=tuple(ids),
@@ -131,9 +137,7 @@ def as_messages(prompt: str | Sequence[Message]) -> list[Message]:
 
 def stored_tools(tools: Sequence[Schema]) -> tuple[dict[str, Any], ...]:
     """Schemas, bare or in OpenAI's wrapper, as a trace keeps them."""
-    bare = [bare_schema(tool) for tool in tools]
-    if not all(isinstance(tool, dict) and isinstance(tool.get("name"), str) for tool in bare):
-        raise UserError("each tool must be a JSON schema with a `name`")
+    bare = map(bare_schema, normal_tools(tools))
     return tuple(
         {"name": tool["name"], "description": tool.get("description", ""), "parameters": tool.get("parameters", {})}
         for tool in bare

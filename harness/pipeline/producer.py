@@ -124,8 +124,9 @@ def start_workers[Order, Made](
 
 
 def _follow_moves[Order](run: Run, producer: Producer[Order], load: SharedModel) -> None:
-    """Record where a finished run's model and data are now, so that later commands find them."""
+    """Record where a finished run's model and data are now, so that later commands find them, and what was not read."""
     moved, named = run.manifest.with_paths_of(producer.request), producer.request.settings
+    moved = moved.model_copy(update={"unread": producer.request.unread, "left_out": producer.request.left_out})
     if producer.request.names_another_model(moved):
         with start_workers(producer.work, producer.settings, load) as workers:
             check_same_model(run.path, moved.environment, named.model, workers.info.environment)

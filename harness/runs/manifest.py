@@ -19,6 +19,7 @@ from harness.runs.plan import PlannedTrace, in_shard
 from harness.runs.replay_settings import ReplaySettings, ResampleSettings
 from harness.runs.settings import CaptureSettings, ImportSettings, RunSettings, ServeSettings, ShardSettings
 from harness.runs.stored import StoredTrace
+from harness.runs.unread import Unread
 from probing.changes import differences, environment_changes
 from probing.steering.stages import Share
 from tasks.base import Task
@@ -102,6 +103,7 @@ class RunRequest(Record):
     served: bool = False
     """The plan is then of the traces that are stored, and grows with them."""
     left_out: dict[str, LeftOut] = Field(default_factory=dict)
+    unread: Unread = Unread()
     settings: SerializeAsAny[RecordedRunSettings | ImportSettings | CaptureSettings | RecordedServeSettings]
     """Of the command that first made the traces. To load their model, use `Manifest.model_spec`."""
     task_settings: dict[str, Any] = Field(default_factory=dict)

@@ -11,7 +11,7 @@ from harness.common.records import validated
 from harness.engine.settings import ModelSpec
 from harness.runs.manifest import ADDED_SWEBENCH_SETTINGS, Manifest
 from harness.runs.replay_settings import ResampleSettings
-from harness.runs.settings import WorkerSettings
+from harness.runs.settings import FieldSettings, WorkerSettings
 from harness.runs.store import Run
 from tasks.base import Task
 
@@ -46,6 +46,8 @@ def with_recorded(record: type[BaseModel], given: Mapping[str, Any], run: Run) -
     if names_model == bool(manifest.forks) or issubclass(record, ResampleSettings) != bool(manifest.resample):
         return dict(given)  # a run of another kind, which will be refused
     left = fields.keys() - given.keys() - NEVER_TAKEN - (set() if names_model else {"model", "adapter"})
+    if issubclass(record, FieldSettings):
+        left -= {"label"}  # it was said of that command's sources, and this one may name others
     taken = {name: value for name, value in manifest.own_settings if name in left}
     if taken.get("limit") is not None and taken["limit"] != fields["limit"].default:
         logging.getLogger(__name__).warning("%s keeps --limit %d; a higher one extends it", run.path, taken["limit"])

@@ -1,16 +1,18 @@
 """What a run holds, in numbers."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Self
 
-from agents.trace import Record, StopReason
+from agents.trace import Position, Record, StopReason
 from harness.runs.manifest import Kind, Manifest
 from harness.runs.settings import RunSettings
 from harness.runs.store import Run
 from harness.runs.stored import LabelValue, StoredTrace
 from harness.runs.timings import Throughput, read_throughput
+from harness.runs.unread import Unread
 from probing.settings import ROUNDING_LOSS
 
 
@@ -114,6 +116,11 @@ class Summary(Record):
     """The traces were imported as text and tokenised again."""
     left_out: tuple[str, ...]
     """Why each trace that could not be imported was left out."""
+    unread: Unread
+    invalid_replies: dict[str, tuple[str, ...]]
+    """Of an import, by the kind of mistake: each such reply, as its trace and its turn."""
+    positions_not_found: tuple[Position, ...]
+    """Those that an import or a capture was asked for, and that no trace has."""
     served: ServedCounts | None
     layers: tuple[int, ...]
     planned: int
@@ -154,6 +161,11 @@ class Summary(Record):
             lines.append("Tokenised again: these tokens need not be those that were sampled.")
         if self.served:
             lines += self.served.notes
+        for kind, replies in self.invalid_replies.items():
+            lines.append(f"{len(replies)} replies lack a pre_tool ({kind}), such as {replies[0]}.")
+        if self.positions_not_found:
+            lines.append(f"Asked for and never found: {', '.join(self.positions_not_found)}")
+        lines += self.unread.lines
         if self.left_out:
             lines.append(f"{len(self.left_out)} traces were left out, which may bias the rest (--json lists all):")
             lines += [f"  {reason:.500}" for reason in self.left_out[:3]]
@@ -180,7 +192,11 @@ def summarize(path: str | Path) -> Summary:
     served: Counter[str] = Counter()
     resolved: dict[bool, list] = {True: [], False: []}
     values, ungraded = defaultdict(list), 0
+    invalid, found = defaultdict[str, list[str]](list), set[Position]()
     for stored in run.traces():
+        found.update(mark.position for mark in stored.trace.marks)
+        for turn, kind in _invalid_replies(stored, run.manifest):
+            invalid[kind].append(f"{stored.id}, turn {turn}")
         stops[stored.trace.stop_reason.value] += 1
         replies.update(dict(ReplyCounts.of(stored, run.manifest)))
         if own := stored.served:
@@ -195,6 +211,7 @@ def summarize(path: str | Path) -> Summary:
         if isinstance(outcome := labels.task.get("resolved"), bool):
             resolved[stored.trace.stop_reason is StopReason.TURN_LIMIT].append(outcome)
     data = run.manifest.task_settings.get("data")
+    asked = run.manifest.positions if stops and run.manifest.kind in (Kind.IMPORTED, Kind.PROMPTS) else ()
     return Summary(
         run=str(path),
         task=run.manifest.task,
@@ -204,6 +221,9 @@ def summarize(path: str | Path) -> Summary:
         steering=steering_note(run),
         retokenised=run.manifest.retokenised,
         left_out=tuple(left.reason for left in run.manifest.left_out.values()),
+        unread=run.manifest.unread,
+        invalid_replies={kind: tuple(places) for kind, places in invalid.items()},
+        positions_not_found=tuple(position for position in asked if position not in found),
         served=ServedCounts(**served, open_note=run.open_note) if run.manifest.kind is Kind.SERVED else None,
         layers=run.manifest.layers,
         planned=len(run.manifest.plan),
@@ -211,12 +231,23 @@ def summarize(path: str | Path) -> Summary:
         ungraded=ungraded,
         stop_reasons=dict(stops.most_common()),
         replies=ReplyCounts(**replies),
-        labels={name: LabelCounts.of(found, stops.total()) for name, found in values.items()},
+        labels={name: LabelCounts.of(own, stops.total()) for name, own in values.items()},
         gradings=dict(gradings.most_common()),
         turn_limit=_turn_limit(run, resolved[True], resolved[False]),
         errors=errors_of(run),
         throughput=read_throughput(run),
     )
+
+
+def _invalid_replies(stored: StoredTrace, manifest: Manifest) -> Iterator[tuple[int, str]]:
+    """The turn and the mistake of each. Where commands are text, only the lack of a mark shows one."""
+    if manifest.kind is not Kind.IMPORTED:
+        return
+    needs_mark = stored.imported and stored.imported.fence and Position.PRE_TOOL in manifest.positions
+    marked = {mark.turn for mark in stored.trace.marks if mark.position is Position.PRE_TOOL}
+    for number, turn in enumerate(stored.trace.turns):
+        if turn.error or (needs_mark and number not in marked):
+            yield number, turn.error or "no_command"
 
 
 def _turn_limit(run: Run, cut: list, others: list) -> TurnLimit | None:

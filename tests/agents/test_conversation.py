@@ -83,7 +83,8 @@ def test_a_raw_reply_equals_its_parsed_form(codec):
         ([], TOOLS, "list of messages"),
         ([{"role": "robot", "content": ""}], TOOLS, "role"),
         ([USER, call_message(echo("a"))], [], "needs the `tools`"),
-        ([USER, {"role": "assistant", "tool_calls": [{"name": "echo", "arguments": "{"}]}], TOOLS, "JSON object"),
+        ([USER, {"role": "assistant", "tool_calls": [{"arguments": "{}"}]}], TOOLS, "needs a `name`"),
+        ([USER, call_message(echo("a"))], [{"name": "echo", "parameters": TEXT | {"type": "dict"}}], "no valid JSON"),
         ([USER], [{"parameters": {}}], "with a `name`"),
     ],
 )

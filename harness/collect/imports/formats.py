@@ -6,14 +6,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from agents.conversation import normalised
 from agents.errors import UserError
+from agents.normal_form import normalised
 from harness.common.records import validated
 from harness.runs.marks import FENCES
 from probing.dataset import LABEL_PREFIX
 
 Json = dict[str, Any]
-MESSAGE_KEYS = ("role", "content", "name", "reasoning", "reasoning_content", "tool_calls", "tool_call_id")
 ATIF_ROLES = {"system": "system", "user": "user", "agent": "assistant"}
 MINI_UNFINISHED = ("LimitsExceeded", "TimeExceeded", "RepeatedFormatError")
 """Exits that are the agent's outcome. Any other but `Submitted` is an exception, which says nothing about it."""
@@ -113,7 +112,7 @@ def conversation_of(document: Document, source: str) -> Conversation:
         raise UserError("neither ATIF (`schema_version` and `steps`) nor a record with `messages`")
     said = [message for message in document.messages if _at(message, "role") != "exit"]
     conversation = _identified(
-        Conversation("messages", source, chat_messages(said), document.tools or [], examples=document.examples),
+        Conversation("messages", source, normalised(said), document.tools or [], examples=document.examples),
         document,
     )
     named = str(rest.get("trajectory_format")).startswith("mini-swe-agent")
@@ -131,13 +130,6 @@ def _at(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
-
-
-def chat_messages(messages: list[Any]) -> list[Json]:
-    if any(_at(message, "function_call") for message in messages):
-        raise UserError("a message has the old field `function_call`; write it as `tool_calls`")
-    kept = [{key: _at(message, key) for key in MESSAGE_KEYS} for message in messages]
-    return normalised([m | {"role": "system"} if m["role"] == "developer" else m for m in kept])
 
 
 def _identified(conversation: Conversation, document: Document) -> Conversation:
@@ -166,7 +158,7 @@ def _atif(trajectory: _Trajectory, source: str) -> Conversation:
     conversation = Conversation(
         "atif",
         source,
-        chat_messages(messages),
+        normalised(messages),
         trajectory.agent.tool_definitions or [],
         id=trajectory.trajectory_id or trajectory.session_id or "",
         examples=len(list(takewhile(lambda step: step.is_copied_context, replies))),

@@ -25,7 +25,7 @@ NO_CONTENT = "(no content)"
 
 def reply_parts(message: Mapping[str, Any]) -> tuple[str, str]:
     """Its reasoning and its text."""
-    content, reasoning = message["content"], message.get("reasoning_content") or message.get("reasoning") or ""
+    content, reasoning = message["content"], message.get("reasoning_content", "")
     if inline := _INLINE_REASONING.match(content):
         content, reasoning = content[inline.end() :], reasoning or inline[1]
     return str(reasoning).strip(), "" if content.strip() == NO_CONTENT else content.strip()

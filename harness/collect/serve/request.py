@@ -9,8 +9,10 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from agents.errors import UserError
+from agents.normal_form import normalised
+from agents.schemas import normal_tools
 from agents.trace import Record
-from harness.collect.imports.formats import chat_messages
 from harness.collect.prompts import stored_tools
 from harness.collect.serve.errors import RequestError
 from harness.common.records import validated
@@ -98,13 +100,12 @@ class ChatRequest(Record):
         if request.model not in (settings.model, settings.model.rstrip("/").rpartition("/")[2]):
             message = f"this server has {settings.model}, and no model {request.model!r:.80}"
             raise RequestError(message, "model_not_found", "model", 404)
-        _check_tools(json.dumps(request.tools))
-        return request
+        return request.model_copy(update={"tools": json.loads(_checked_tools(json.dumps(request.tools)))})
 
     @cached_property
     def chat(self) -> list[dict[str, Any]]:
         """The messages in one spelling."""
-        return chat_messages(self.messages)
+        return normalised(self.messages)
 
     @cached_property
     def schemas(self) -> tuple[dict[str, Any], ...]:
@@ -153,20 +154,24 @@ def _document(body: bytes) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=16)
-def _check_tools(text: str) -> None:
-    """A scaffold sends the same tools with each request, and checking them is slow."""
+def _checked_tools(text: str) -> str:
+    """In the normal form. A scaffold sends the same tools with each request, and checking them is slow."""
     from jsonschema import Draft202012Validator, SchemaError
 
-    for tool in json.loads(text):
-        function = tool.get("function")
-        if tool.get("type") != "function" or not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-            raise RequestError('each tool needs "type": "function", and a `function` with a `name`', param="tools")
+    given = json.loads(text)
+    if not all(tool.get("type") == "function" and isinstance(tool.get("function"), dict) for tool in given):
+        raise RequestError('each tool needs "type": "function", and a `function` with a `name`', param="tools")
+    try:
+        tools = normal_tools(given)
+    except UserError as error:
+        raise RequestError(str(error), param="tools") from None
+    for function in (tool["function"] for tool in tools):
         try:
-            Draft202012Validator.check_schema(dict(function.get("parameters") or {}))
-        except (SchemaError, TypeError, ValueError) as error:
-            problem = getattr(error, "message", "it is no object")
-            raise RequestError(f"the schema of {function['name']:.80}: {problem:.200}", param="tools") from None
-        _check_references(function["name"], dict(function.get("parameters") or {}))
+            Draft202012Validator.check_schema(function.get("parameters", {}))
+        except SchemaError as error:
+            raise RequestError(f"the schema of {function['name']:.80}: {error.message:.200}", param="tools") from None
+        _check_references(function["name"], function.get("parameters", {}))
+    return json.dumps(tools)
 
 
 def _check_references(name: str, schema: dict[str, Any]) -> None:

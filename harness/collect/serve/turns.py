@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from agents.conversation import answered, normalised, reply_places
+from agents.conversation import answered, opening_ids, reply_places, with_late_system_placed
 from agents.loop import Episode
+from agents.normal_form import normalised
 from agents.seeds import trace_seed
 from agents.settings import AgentSettings, SamplingSettings
 from agents.tools import unconnected
@@ -158,7 +159,8 @@ class Turns:
         """The tokens up to the reply, and the trace's turns with what the client says that the last one led to."""
         codec, chat = self.model.codec, request.chat
         if not trace.turns:
-            return codec.opening(chat, request.tools), []
+            return opening_ids(codec, chat, request.tools), []
+        chat = with_late_system_placed(codec, chat)
         place = reply_places(chat)[-1]
         names = {call.get("id"): {"name": call["function"]["name"]} for call in chat[place].get("tool_calls", ())}
         after = [names.get(message.get("tool_call_id", ""), {}) | message for message in chat[place + 1 :]]

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from agents.conversation import calls_of, normalised
+from agents.conversation import calls_of
 from agents.errors import UserError
+from agents.normal_form import normalised
 from agents.trace import Message, Position, StopReason
 from harness.common.arguments import OneOrMorePaths, as_paths
 from harness.common.records import digest

@@ -23,7 +23,7 @@ def assess_prompts(
     sources: OneOrMorePaths, prompts: str | Path, settings: AssessSettings, progress: Progress = silent
 ) -> list[Assessment]:
     """Assess each row `{prompt or messages, tools?}` of a file."""
-    rows = [(row.given, row.tools or ()) for row in read_rows(prompts, Prompt)]
+    rows = [(row.given, row.chat.tools) for row in read_rows(prompts, Prompt)]
     return AgentProbeGuard.load(sources, settings).assess_many(rows, progress)
 
 
