@@ -12,7 +12,7 @@ from agents.syntax import THINK_CLOSE, THINK_OPEN, Outline, outline_reply
 from agents.template import ASSISTANT, PLACEHOLDER, USER, ChatTemplate, call_message as call_message
 from agents.tools import Schema
 from agents.trace import Call, Message
-from agents.vocabulary import Vocabulary
+from agents.vocabulary import Vocabulary, added_start
 
 _CLOSE_REASONING = f"\n{THINK_CLOSE}\n\n"
 
@@ -25,7 +25,7 @@ class ChatCodec:
         self.template = template = ChatTemplate(tokenizer, self._options, first_scaffold=scaffold == 1)
         self.vocabulary = vocabulary = _vocabulary(tokenizer, len(tokenizer), template.text)
         self.call_format = template.call_format
-        self._start_ids = [] if tokenizer.chat_template or scaffold == 1 else _start_ids(tokenizer)
+        self._start_ids = [] if tokenizer.chat_template or scaffold == 1 else added_start(tokenizer)
 
         self.opens_thinking = template.prompt.rstrip().endswith(THINK_OPEN)
         """Whether each reply starts inside a reasoning block."""
@@ -123,9 +123,3 @@ class ChatCodec:
 def _vocabulary(tokenizer: Any, _size: int, template: str) -> Vocabulary:
     """It takes a copy of the tokenizer to make, and codecs that differ in their options can share one."""
     return Vocabulary(tokenizer, template)
-
-
-def _start_ids(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before any text, such as a BOS token. A chat template writes its own."""
-    whole, [first, *_] = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
-    return whole[: whole.index(first)]

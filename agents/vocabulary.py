@@ -27,6 +27,12 @@ def shared_length(*sequences: Iterable[object]) -> int:
     return sum(1 for _ in takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False)))
 
 
+def added_start(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before any text, such as a BOS token. A chat template writes its own."""
+    whole, [first, *_] = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    return whole[: whole.index(first)]
+
+
 class Vocabulary:
     """A tokenizer that tells the template's control tokens from the same characters in other people's text.
 

@@ -14,6 +14,7 @@ Condition = Sequence[Intervention]
 class TokenPair:
     """Two texts whose margin is log p(good) - log p(bad), each summed over its tokens after the first.
 
+    So a plain text begins with `start_token.start_ids`, and then all of its own tokens are scored.
     Both continue `context`, which is never changed, scored or captured: token indices count from its end.
     """
 

@@ -30,7 +30,7 @@ def ledger_sections(name: str, folder: Path) -> list[Section]:
         tone="plain",
         headline=f"{history.survived} of {history.correlational} correlational claims survived a causal test",
         reason="Every attempt is listed, passed or not. The ledger and its results match their hashes.",
-        notes=[f"Registered and not tested: {', '.join(history.untested)}."] if history.untested else [],
+        notes=[f"{note}." for note in history.notes],
         tiles={"attempts": len(outcomes)} | {outcome: outcomes.count(outcome) for outcome in outcomes},
         tables=[Table("Attempts", columns, rows)],
     )
@@ -53,6 +53,7 @@ def _claim_section(name: str, file: Path) -> Section:
         tone="good" if result.passed else "caution",
         headline=f"The claim passed at level {result.level}" if result.passed else f"The claim failed on {failed}",
         reason=f"Its hypothesis: {result.claim.hypothesis}",
+        notes=[f"Margins: {made.scored}."],
         tiles={
             "checks passed": f"{sum(check.passed for check in result.checks)} of {len(result.checks)}",
             "baseline margin": f"{found.baseline.mean:+.2f}",

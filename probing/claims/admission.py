@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from probing.claims.ledger import Event, Finished, Ledger, Refused, Registered, Started, Subject, sha256
+from probing.claims.ledger import Event, Finished, Ledger, Refused, Registered, Started, Subject, judged_attempts, sha256
 from probing.claims.spec import Claim
 from probing.errors import Refusal
 from probing.files import exclusive
@@ -49,19 +49,15 @@ def admitted(ledger: Ledger, claim: Claim, subject: Subject, bank: Collection[st
 def admit(ledger: Ledger, claim: Claim, subject: Subject, bank: Collection[str]) -> int:
     """Record the start of a registered claim's attempt, which spends its bank and seed. Returns its line."""
     with ledger.locked() as events:
-        judged = {e.started for e in events if isinstance(e, Finished) and e.outcome in ("passed", "failed")}
-        registered, texts, base_judged = False, set(bank), False
+        judged, registered, texts = judged_attempts(events), False, set(bank)
         for line, event in enumerate(events, 1):
             registered |= isinstance(event, Registered) and event.name == claim.name
             if not isinstance(event, Started):
                 continue
-            same_weights = event.subject.has_weights_of(subject)
-            judged_here = line in judged and same_weights and event.subject.dtype == subject.dtype
-            base_judged |= judged_here and event.name == claim.builds_on
             if event.name == claim.name:
-                if judged_here:
+                if line in judged and event.subject.measures_as(subject):
                     raise AlreadyTested(f"claim {claim.name} already has a result on this model in {subject.dtype}")
-            elif same_weights or event.subject.model == subject.model:
+            elif event.subject.has_weights_of(subject) or event.subject.model == subject.model:
                 spent = f"spent on this model by {event.name}"
                 # Below level 2, claims may share a bank if they were all frozen before its first result.
                 if (used := len(texts.intersection(event.bank))) and claim.level >= 1 + registered:
@@ -69,9 +65,11 @@ def admit(ledger: Ledger, claim: Claim, subject: Subject, bank: Collection[str])
                     _refuse(ledger, claim, f"{used} texts of its bank were {spent}{when}; it needs a fresh bank")
                 if claim.level >= 2 and event.seed == claim.seed:
                     _refuse(ledger, claim, f"seed {claim.seed} was {spent}; a replication needs a fresh seed")
-        if claim.builds_on and not base_judged:
+        bases = [start.subject for start in judged.values() if start.name == claim.builds_on]
+        if claim.builds_on and not any(map(subject.measures_as, bases)):
             # It could only fail, and would spend its bank for good.
-            _refuse(ledger, claim, f"{claim.builds_on} has no result on this model in {subject.dtype}; test that first")
+            lack = "a result by another margin rule" if any(map(subject.computes_as, bases)) else "no result"
+            _refuse(ledger, claim, f"{claim.builds_on} has {lack} on this model in {subject.dtype}; test that first")
         return ledger.append(Started(name=claim.name, subject=subject, seed=claim.seed, bank=tuple(sorted(texts))))
 
 
@@ -83,8 +81,8 @@ def lacking_support(events: Sequence[Event], claim: Claim, subject: Subject, lay
         if isinstance(event, Finished)
         and event.outcome == "passed"
         and isinstance(start := events[event.started - 1], Started)
-        and (start.name, start.subject.dtype) == (claim.builds_on, subject.dtype)
-        and start.subject.has_weights_of(subject)
+        and start.name == claim.builds_on
+        and start.subject.measures_as(subject)
     ]
     registration = _registration(events, claim.builds_on)
     if not passes or registration is None:

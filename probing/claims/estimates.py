@@ -1,6 +1,6 @@
 """Directions and probes from the residuals of the estimation pairs.
 
-A text's first token is left out of everything: it is an attention sink whose norm would swamp the other tokens'.
+A text's start token is left out of everything: it is an attention sink whose norm would swamp the other tokens'.
 Shapes: L layers, R rows of residuals, D dimensions.
 """
 

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from probing.claims.ledger import Finished, Imported, Ledger, Refused, Registered, Started
+from probing.claims.ledger import Event, Finished, Imported, Ledger, Refused, Registered, Started, judged_attempts
+from probing.claims.margin_rule import AFTER_FIRST_TOKEN, MarginRule, described
 from probing.errors import Refusal
 from probing.report import aligned
 from probing.settings import Record
@@ -15,6 +16,9 @@ class Attempt(Record):
     """passed, failed, refused, error, interrupted, a probe's verdict, or unfinished: running, or killed."""
     model: str | None = None
     dtype: str | None = None
+    margin_rule: MarginRule | None = None
+    superseded: bool = False
+    """The same test was judged again by a later margin rule, and that result counts in its place."""
     level_sought: int | None = None
     level: int | None = None
     survived: bool | None = None
@@ -32,6 +36,20 @@ class History(Record):
     """Those that held in every such test."""
     survival_rate: float | None
 
+    @property
+    def notes(self) -> list[str]:
+        numbered = list(enumerate(self.attempts, 1))
+        listed = {
+            "Registered and not tested": self.untested,
+            f"Margins with the {described(AFTER_FIRST_TOKEN)}": [
+                f"#{number}" for number, each in numbered if each.margin_rule == AFTER_FIRST_TOKEN
+            ],
+            "Tested again with every token scored, so not in the survival rate": [
+                f"#{number}" for number, each in numbered if each.superseded
+            ],
+        }
+        return [f"{what}: {', '.join(names)}" for what, names in listed.items() if names]
+
     def __str__(self) -> str:
         rows = [("#", "claim", "model", "outcome", "level", "")]
         for number, each in enumerate(self.attempts, 1):
@@ -40,9 +58,7 @@ class History(Record):
             )
             model = " ".join(filter(None, (each.model, each.dtype)))
             rows.append((str(number), each.name, model, each.outcome, level, each.detail))
-        lines = aligned(rows, left=len(rows[0]))
-        if self.untested:
-            lines.append(f"Registered and not tested: {', '.join(self.untested)}")
+        lines = aligned(rows, left=len(rows[0])) + self.notes
         rate = "" if self.survival_rate is None else f" ({self.survival_rate:.0%})"
         return "\n".join([*lines, f"Correlational claims that survived: {self.survived} of {self.correlational}{rate}"])
 
@@ -55,11 +71,13 @@ def read_history(folder: str | Path) -> History:
     events = ledger.events()
     sought = {event.name: event.claim["level"] for event in events if isinstance(event, Registered)}
     attempts: dict[int, Attempt] = {}
+    superseded = _superseded(events)
     for line, event in enumerate(events, 1):
         if isinstance(event, Refused):
             attempts[line] = Attempt(time=event.time, name=event.name, outcome="refused", detail=event.reason)
         elif isinstance(event, Started):
-            known = event.subject.model_dump(include={"model", "dtype"}) | {"level_sought": sought[event.name]}
+            known = event.subject.model_dump(include={"model", "dtype", "margin_rule"})
+            known |= {"level_sought": sought[event.name], "superseded": line in superseded}
             attempts[line] = Attempt(time=event.time, name=event.name, outcome="unfinished", **known)
         elif isinstance(event, Finished):
             ledger.check_files(event.files)
@@ -75,7 +93,7 @@ def read_history(folder: str | Path) -> History:
     tested = {event.name for event in events if isinstance(event, Started)}
     held: dict[tuple[str, str | None], bool] = {}
     for line, attempt in attempts.items():
-        if attempt.survived is not None:
+        if attempt.survived is not None and not attempt.superseded:
             finding = (attempt.name, event.probe if isinstance(event := events[line - 1], Imported) else None)
             held[finding] = held.get(finding, True) and attempt.survived
     verdicts = held.values()
@@ -86,3 +104,13 @@ def read_history(folder: str | Path) -> History:
         survived=sum(verdicts),
         survival_rate=sum(verdicts) / len(verdicts) if verdicts else None,
     )
+
+
+def _superseded(events: list[Event]) -> set[int]:
+    """The lines that start judged attempts whose claim was later judged on the same model and precision."""
+    judged = judged_attempts(events)
+    return {
+        line
+        for line, one in judged.items()
+        if any(at > line and one.name == two.name and one.subject.computes_as(two.subject) for at, two in judged.items())
+    }

@@ -8,7 +8,7 @@ second thoughts, not against someone who rewrites the whole folder.
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import Annotated, Any, Literal
 from filelock import FileLock
 from pydantic import Field, TypeAdapter
 
+from probing.claims.margin_rule import AFTER_FIRST_TOKEN, MarginRule
 from probing.errors import Refusal
 from probing.files import atomic_file
 from probing.settings import Record
@@ -26,17 +27,25 @@ Outcome = Literal["passed", "failed", "error", "interrupted"]
 
 
 class Subject(Record):
-    """The model that an attempt ran on."""
+    """The model that an attempt ran on, and how it was scored."""
 
     model: str
     weights: str
     dtype: str
     all_weights: str | None = None
     """A hash of every weight, where `weights` is of a sample. Attempts made with 0.1.0 have none."""
+    margin_rule: MarginRule = AFTER_FIRST_TOKEN
 
     def has_weights_of(self, other: "Subject") -> bool:
         both = self.all_weights and other.all_weights
         return self.all_weights == other.all_weights if both else self.weights == other.weights
+
+    def computes_as(self, other: "Subject") -> bool:
+        return self.has_weights_of(other) and self.dtype == other.dtype
+
+    def measures_as(self, other: "Subject") -> bool:
+        """Whether a claim would get the same figures on both."""
+        return self.computes_as(other) and self.margin_rule == other.margin_rule
 
 
 class _Event(Record):
@@ -92,6 +101,12 @@ class Imported(_Event):
 
 Event = Annotated[Registered | Refused | Started | Finished | Imported, Field(discriminator="event")]
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+
+
+def judged_attempts(events: Sequence[Event]) -> dict[int, Started]:
+    """The starts of those that passed or failed, by line."""
+    lines = {event.started for event in events if isinstance(event, Finished) and event.outcome in ("passed", "failed")}
+    return {line: event for line, event in enumerate(events, 1) if line in lines and isinstance(event, Started)}
 
 
 def sha256(content: bytes) -> str:

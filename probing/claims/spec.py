@@ -67,7 +67,7 @@ class SkipExperiment(Table):
 class DirectionExperiment(Table):
     sources: tuple[Source, ...] = Field(("A",), min_length=1)
     first_token: bool = False
-    """Whether the first token is changed too. Its norm can be a hundred times that of the others."""
+    """Whether the start token is changed too. Its norm can be a hundred times that of the others."""
     random: Draws = 10
 
     @model_validator(mode="after")

@@ -14,6 +14,7 @@ from harness.engine import Erase
 from harness.engine.anatomy import blocks_of
 from harness.engine.costs import seconds
 from harness.engine.scan import Scanner
+from harness.engine.start_token import start_ids, text_ids
 from harness.engine.token_pairs import TokenPair
 from probing.claims.estimates import Estimation
 from scripts.benchmarks.machine import SMOLLM, RandomWeights, bench_model, hardware
@@ -71,12 +72,14 @@ def scan(
     weights = bench_model(model, dtype, random_weights)
     bank = list(islice(read_pairs(data) if data else GENERATORS["agreement"](0), pairs))
     words: dict[str, int] = {}
-    encode = (
-        (lambda text: [words.setdefault(word, len(words)) for word in text.split()])
-        if random_weights
-        else AutoTokenizer.from_pretrained(model).encode
-    )
-    tokens = [TokenPair(tuple(encode(pair.good)), tuple(encode(pair.bad))) for pair in bank]
+    tokenizer = None if random_weights else AutoTokenizer.from_pretrained(model)
+
+    def encode(text: str) -> tuple[int, ...]:
+        if tokenizer is None:
+            return tuple(words.setdefault(word, len(words)) for word in ("", *text.split()))
+        return (*start_ids(tokenizer), *text_ids(tokenizer, text))
+
+    tokens = [TokenPair(encode(str(pair.good)), encode(str(pair.bad))) for pair in bank]
 
     layers, rng, erasers = range(len(blocks_of(weights))), np.random.default_rng(0), []
     states = Scanner(weights).residuals(tokens, layers)

@@ -19,6 +19,7 @@ from harness.studies.settings import ClaimSettings
 from probing.claims import admission
 from probing.claims.criteria import check, judge, survived
 from probing.claims.ledger import Finished, Ledger, Started, Subject
+from probing.claims.margin_rule import EVERY_TOKEN
 from probing.claims.spec import Claim
 
 
@@ -36,7 +37,8 @@ def attempt_claim(
         check_same_model(run.path, run.manifest.environment, chosen.model, {"tokenizer": environment["tokenizer"]})
     experiments = Experiments(file, model, progress)
     name = f"{chosen.model} with {pinned_adapter(chosen)}" if chosen.adapter else chosen.model
-    subject = Subject(model=name, **{key: environment[key] for key in ("weights", "all_weights", "dtype")})
+    weights = {key: environment[key] for key in ("weights", "all_weights", "dtype")}
+    subject = Subject(model=name, margin_rule=EVERY_TOKEN, **weights)
 
     with admission.admitted(book, claim, subject, [key for pair in file.bank for key in pair.keys]) as line:
         provenance = Provenance(
@@ -47,6 +49,8 @@ def attempt_claim(
             model=name,
             revision=model.revision,
             environment=environment,
+            margin_rule=subject.margin_rule,
+            start_token=None if claim.bank.run else model.start_token,
         )
         return _attempt(book, claim, experiments, subject, provenance)
 

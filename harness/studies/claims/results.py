@@ -4,6 +4,7 @@ from typing import Literal
 
 from probing.claims.criteria import Check
 from probing.claims.evidence import Evidence, Measured
+from probing.claims.margin_rule import AFTER_FIRST_TOKEN, MarginRule, described
 from probing.claims.spec import Claim
 
 
@@ -16,6 +17,13 @@ class Provenance(Measured):
     model: str
     revision: str | None
     environment: dict[str, str]
+    margin_rule: MarginRule = AFTER_FIRST_TOKEN
+    start_token: str | None = None
+    """None too for a bank of a run's decisions, which follow their trace."""
+
+    @property
+    def scored(self) -> str:
+        return described(self.margin_rule, self.start_token)
 
 
 class ClaimResult(Measured):
@@ -37,7 +45,8 @@ class ClaimResult(Measured):
         return "\n".join(
             [
                 f"{self.claim.name} on {self.provenance.model} ({self.provenance.environment['dtype']})",
-                f"baseline margin {found.baseline}, accuracy {found.accuracy:.3f}, on {len(found.groups)} pairs",
+                f"baseline margin {found.baseline}, accuracy {found.accuracy:.3f}, on {len(found.groups)} pairs "
+                f"({self.provenance.scored})",
                 *map(str, self.checks),
                 verdict,
             ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -14,9 +15,11 @@ from harness.engine import Skip
 from harness.engine.loaded_model import hub_commit, load_codec, load_weights
 from harness.engine.scan import Scanner
 from harness.engine.settings import ModelSpec
+from harness.engine.start_token import start_ids, text_ids
 from harness.engine.token_pairs import TokenPair
 from harness.studies.settings import PairsSettings
 from probing.claims.evidence import Mean, Measured, Value
+from probing.claims.margin_rule import AFTER_FIRST_TOKEN, EVERY_TOKEN, MarginRule, described
 from tasks.pairs import Pair, read_pairs
 from tasks.pairs.bank import Text
 
@@ -32,16 +35,24 @@ class PairModel:
         codec = load_codec(spec)
         return cls(Scanner(load_weights(spec), spec), codec, hub_commit(spec))
 
+    @cached_property
+    def _start(self) -> list[int]:
+        return start_ids(self.codec.tokenizer)
+
+    @property
+    def start_token(self) -> str:
+        return self.codec.vocabulary.decode(self._start)
+
     def encode(self, text: Text) -> tuple[int, ...]:
-        """With no chat template, only the tokenizer's default special tokens, and none spelled by the text itself."""
-        return tuple(self.codec.tokenizer.encode(text, split_special_tokens=True)) if isinstance(text, str) else text
+        """After the start token, with no chat template. Ids from a trace already begin with a token that is given."""
+        if not isinstance(text, str):
+            return text
+        if not (ids := text_ids(self.codec.tokenizer, text)):
+            raise UserError(f"the tokenizer makes no token of {text!r:.80}, so there is nothing to score")
+        return (*self._start, *ids)
 
     def tokens(self, pairs: Sequence[Pair]) -> list[TokenPair]:
         encoded = [TokenPair(self.encode(pair.good), self.encode(pair.bad), pair.context) for pair in pairs]
-        for pair, ids in zip(pairs, encoded, strict=True):
-            if min(len(ids.good), len(ids.bad)) < 2:
-                texts = f"{pair.good!r:.80} against {pair.bad!r:.80}"
-                raise UserError(f"{texts}: each text needs two tokens, since the first is given and not scored")
         self.scanner.check(encoded)
         return encoded
 
@@ -55,10 +66,13 @@ class PairScores(Measured):
     """The share of pairs whose margin is positive."""
     dtype: str
     skip_layers: tuple[int, ...]
+    margin_rule: MarginRule = AFTER_FIRST_TOKEN
+    start_token: str | None = None
 
     def __str__(self) -> str:
         margin = Mean(mean=self.margin, low=self.margin_low, high=self.margin_high)
-        return f"margin {margin}, accuracy {self.accuracy:.3f}, on {self.pairs} pairs"
+        rule = described(self.margin_rule, self.start_token)
+        return f"margin {margin}, accuracy {self.accuracy:.3f}, on {self.pairs} pairs ({rule})"
 
 
 def score_pairs(path: str | Path, settings: PairsSettings, progress: Progress = silent) -> PairScores:
@@ -77,4 +91,6 @@ def score_pairs(path: str | Path, settings: PairsSettings, progress: Progress = 
         accuracy=(margins_P > 0).mean(),
         dtype=settings.dtype,
         skip_layers=skipped,
+        margin_rule=EVERY_TOKEN,
+        start_token=model.start_token,
     )
