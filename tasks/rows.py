@@ -5,7 +5,8 @@ import io
 import math
 import re
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ from agents.errors import UserError
 MAX_FILE_BYTES = 2**31 - 1
 """HotpotQA's training file, the largest in real use, is a quarter of this. JSON may nest 200 deep."""
 MAX_TOML_BYTES = 2**20
+TITLE_ROWS = 10
+"""How far down a header is looked for, to name a title above it."""
+_QUOTING = 'check its quotes: the text "Hi" there is written as """Hi"" there"'
 
 Located = Iterator[tuple[str, Any]]
 """Raw rows, each after its place in the file, such as "row 3"."""
@@ -163,33 +167,64 @@ def _csv_rows(path: Path, text: str, model: type[BaseModel]) -> Located:
     csv.field_size_limit(MAX_FILE_BYTES)
     fields = _fields(model)
 
-    def first_row(delimiter: str) -> list[str]:
-        rows = csv.reader(io.StringIO(text[:65536], newline=""), delimiter=delimiter)
-        return next((row for row in rows if "".join(row).strip(",; \t")), [])
+    def top_rows(delimiter: str) -> list[tuple[int, list[str]]]:
+        rows = enumerate(csv.reader(io.StringIO(text[:65536], newline=""), delimiter=delimiter), 1)
+        return list(islice(((n, row) for n, row in rows if "".join(row).strip(",; \t")), TITLE_ROWS)) or [(0, [])]
 
-    def fit(delimiter: str) -> tuple[int, int]:
-        names = first_row(delimiter)
+    def fit(names: list[str]) -> tuple[int, int]:
         return sum(_fold(name) in fields for name in names), len(names)
 
     text = re.sub(r"\Asep=.(?=[\r\n])", "", text)  # Excel's hint, which becomes a blank row.
-    delimiter = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=fit)
+    tops = {each: top_rows(each) for each in ("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|")}
+    delimiter = max(tops, key=lambda each: fit(tops[each][0][1]))
+    if not fit(tops[delimiter][0][1])[0]:
+        _refuse_title(path, tops.values(), fields)
     # A leading space is part of a value, unless the header shows that one follows every separator.
-    spaced = {name[:1] for name in first_row(delimiter)[1:]} == {" "}
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    spaced = {name[:1] for name in tops[delimiter][0][1][1:]} == {" "}
+    lines = io.StringIO(text, newline="")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
-    number = 0
+    number = end = 0
     try:
         for number, cells in enumerate(reader, 1):
+            start, end = end, lines.tell()
             if not "".join(cells).strip():
                 continue
             if header:
+                if delimiter == "\t":
+                    _refuse_swallowed_rows(f"{path}, row {number}", text[start:end], len(header))
                 yield f"row {number}", _csv_row(f"{path}, row {number}", header, cells, fields)
                 continue
             header = [name.strip() for name in cells]
             if len(set(filter(None, header))) < len(list(filter(None, header))):
                 raise UserError(f"{path}, row {number}: a column name is given twice in {_brief(header)}")
+            if model.model_config.get("extra") == "allow":
+                # As pandas names them, so that a reader of all columns can say that it left these out.
+                header = [name or f"Unnamed: {at}" for at, name in enumerate(header)]
     except csv.Error as error:
-        raise UserError(f"{path}, row {number + 1}: not valid CSV ({error}); check its quotes") from error
+        raise UserError(f"{path}, row {number + 1}: not valid CSV ({error}); {_QUOTING}") from error
+
+
+def _refuse_title(path: Path, tops: Iterable[list[tuple[int, list[str]]]], fields: Collection[str]) -> None:
+    """`tops` are the first rows as each separator splits them. The very first names no field."""
+    for (first, title), *others in tops:
+        for number, cells in others:
+            if any(_fold(cell) in fields for cell in cells) and sum(map(bool, cells)) >= sum(map(bool, title)):
+                raise UserError(
+                    f"{path}, row {first}: {_brief(next(filter(None, title)))} looks like a title above the header, "
+                    f"which is in row {number}; delete the rows above the header"
+                )
+
+
+def _refuse_swallowed_rows(where: str, record: str, columns: int) -> None:
+    """Many writers of TSV quote nothing, so a text that opens with a quote can run on to one in a later row."""
+    lines = [line.split("\t") for line in re.split(r"[\r\n]+", record.strip("\r\n"))]
+    whole = [min(columns, 2) <= len(cells) <= columns and bool(cells[0]) for cells in lines]
+    if whole[0] and any(whole[1:]):
+        raise UserError(
+            f"{where}: a quote opens a cell that takes in {len(lines) - 1} more lines, which look like rows; "
+            f"{_QUOTING}, or save the file as JSON Lines"
+        )
 
 
 def _csv_row(where: str, header: list[str], cells: list[str], fields: Mapping[str, tuple[str, bool]]) -> dict[str, str]:

@@ -9,18 +9,18 @@ from typing import Any, Self
 import numpy as np
 import safetensors.numpy
 from pydantic import FiniteFloat, JsonValue, NonNegativeInt
-from safetensors import SafetensorError, safe_open
 
 from agents.errors import UserError
 from agents.trace import Record
 from harness.common.records import validated
 from harness.engine.loaded_model import check_same_model
 from harness.runs.settings import DirectionSettings
+from harness.runs.vector_files import KEY, read_vector
 from probing.files import atomic_file
 from probing.outputs import Destination
 from probing.probe import Probe
 
-KEY, NOTE_KEY = "direction", "rollprobe"
+NOTE_KEY = "rollprobe"
 
 
 class Site(Record):
@@ -55,20 +55,19 @@ class Direction:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            with safe_open(path, "numpy") as file:
-                vector = file.get_tensor(KEY).astype(np.float64)
-                note = json.loads((file.metadata() or {}).get(NOTE_KEY, "{}"))
-        except (SafetensorError, OSError, TypeError, ValueError) as error:
-            raise UserError(f"{path} is not a safetensors file with the vector `direction`: {error}") from error
-        if vector.squeeze().ndim != 1:
-            raise UserError(f"a direction is one vector, but {path} holds the shape {vector.shape}")
+        vector, metadata = read_vector(path)
         if not np.isfinite(vector).all():
             raise UserError(f"the direction in {path} holds NaN or infinity")
         if not vector.any():
             raise UserError(f"the direction in {path} is zero")
+        try:
+            note = json.loads(metadata.get(NOTE_KEY, "{}"))
+        except ValueError as error:
+            raise UserError(f"{path} is damaged: its note of the site is not JSON") from error
         site = validated(Site, note, f"{path} is damaged") if note and isinstance(note, dict) else None
-        return cls(path, (vector.squeeze() / np.linalg.norm(vector)).astype(np.float32), site)
+        # A power of two changes no digit, and keeps the squares from overflowing or vanishing.
+        vector = np.ldexp(vector, -np.frexp(np.abs(vector).max())[1])
+        return cls(path, (vector / np.linalg.norm(vector)).astype(np.float32), site)
 
     def check_fits(self, model: object, width: int, environment: Mapping[str, Any]) -> None:
         if len(self.unit) != width:

@@ -13,7 +13,12 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from agents.errors import UserError
 from tasks.rows import read_rows
 
-WORDS = {"true": True, "yes": True, "false": False, "no": False, "": None}
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "null", "none")
+"""As R, spreadsheets, pandas, SQL and Python write a missing value."""
+WORDS = {"true": True, "yes": True, "false": False, "no": False} | dict.fromkeys(MISSING)
+_INDEX = re.compile(r"unnamed: ?[\d.]+|__index_level_\d+__|\s*", re.IGNORECASE)
+"""How the row numbers of a pandas table are saved. They would pass for a numeric label."""
+_REMARKS = re.compile(r"(remark|note|comment)s?")
 
 
 def label_value(label: Any) -> bool | float | None:
@@ -40,7 +45,7 @@ def written_label(name: str, value: Any) -> Any:
 
 
 class LabelRow(BaseModel):
-    """Every other column is a label."""
+    """Other columns are labels, or remarks."""
 
     model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True, str_strip_whitespace=True)
 
@@ -67,51 +72,86 @@ class Match(NamedTuple):
     """Those that the row has a cell for."""
 
 
+class LabelFile:
+    """Rows of ids and labels. One with an `id` is about one trace; one with only an `instance_id`, about all of its."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._rows = path, read_rows(path, LabelRow, unique=None)
+        columns = defaultdict(list)
+        for row in self._rows:
+            for name, value in (row.model_extra or {}).items():
+                columns[name].append(value)
+        self._unread = {name: why for name, values in columns.items() if (why := _why_no_label(name, values))}
+        self.names = list(dict.fromkeys(label_name(name) for name in columns if name not in self._unread))
+
+    @property
+    def unread_columns(self) -> tuple[str, ...]:
+        """Those that are no labels, each with the reason."""
+        return tuple(f"`{name}` ({why})" for name, why in self._unread.items())
+
+    def matches(self, traces: Sequence[Named]) -> Iterator[Match]:
+        """Each row with each trace that it is about."""
+        path, rows = self.path, self._rows
+        by_id, by_instance = defaultdict(list), defaultdict(list)
+        for place, trace in enumerate(traces):
+            for name in {trace.source, *trace.ids}:
+                by_id[name].append(place)
+            by_instance[trace.instance_id].append(place)
+        unmatched, given = [], dict[tuple[int, str], Any]()
+        for row in rows:
+            if not (key := row.id or row.instance_id):
+                has = f"{row.model_dump(exclude_none=True)!r:.160}"
+                raise UserError(f"{path}: each row needs an `id` or an `instance_id`, but one has only {has}")
+            places = (by_id[key] or by_instance[key]) if row.id else by_instance[key]
+            if row.attempt is not None:
+                places = [place for place in places if traces[place].attempt in (None, row.attempt)]
+            if row.id and len(places) > 1:
+                first, second = (traces[place].source for place in places[:2])
+                raise UserError(f"{path}: the id {key!r} fits both {first} and {second}; use those as ids")
+            if not places:
+                unmatched.append(key)
+            cells = {name: value for name, value in (row.model_extra or {}).items() if name not in self._unread}
+            try:
+                labels = {label_name(name): written_label(name, value) for name, value in cells.items()}
+            except UserError as error:
+                raise UserError(f"{path}, {key}: {error}; correct it, or remove the column") from error
+            for place in places:
+                trace = traces[place]
+                if any(given.setdefault((place, name), value) != value for name, value in labels.items()):
+                    raise UserError(f"{path}: two rows give {trace.source} different labels; give each its own `id`")
+                if row.instance_id and trace.instance_id not in ("", row.instance_id):
+                    raise UserError(
+                        f"{path}: {trace.source} is of the instance {trace.instance_id}, not {row.instance_id}"
+                    )
+                yield Match(place, row, labels)
+        if len(unmatched) == len(rows):
+            example = next(filter(None, traces[0].ids), traces[0].source)
+            raise UserError(f"no row of {path} names a trace: it has ids like {unmatched[0]!r}, the traces {example!r}")
+        if unmatched:
+            getLogger(__name__).warning("%d rows of %s name no trace, such as %r", len(unmatched), path, unmatched[0])
+
+
 def match_rows(path: Path, traces: Sequence[Named]) -> tuple[list[str], list[Match]]:
-    """The file's labels, and each row with each trace that it is about.
-
-    A row with an `id` is about one trace; a row with only an `instance_id`, about all of that instance.
-    """
-    rows = read_rows(path, LabelRow, unique=None)
-    names = list(dict.fromkeys(label_name(name) for row in rows for name in row.model_extra or ()))
-    return names, list(_matches(path, rows, traces))
+    """The file's labels, and each row with each trace that it is about."""
+    file = LabelFile(path)
+    if file.unread_columns:
+        getLogger(__name__).warning("Columns of %s that are not read: %s", path, ", ".join(file.unread_columns))
+    return file.names, list(file.matches(traces))
 
 
-def _matches(path: Path, rows: list[LabelRow], traces: Sequence[Named]) -> Iterator[Match]:
-    by_id, by_instance = defaultdict(list), defaultdict(list)
-    for place, trace in enumerate(traces):
-        for name in {trace.source, *trace.ids}:
-            by_id[name].append(place)
-        by_instance[trace.instance_id].append(place)
-    unmatched, given = [], dict[tuple[int, str], Any]()
-    for row in rows:
-        if not (key := row.id or row.instance_id):
-            has = f"{row.model_dump(exclude_none=True)!r:.160}"
-            raise UserError(f"{path}: each row needs an `id` or an `instance_id`, but one has only {has}")
-        places = (by_id[key] or by_instance[key]) if row.id else by_instance[key]
-        if row.attempt is not None:
-            places = [place for place in places if traces[place].attempt in (None, row.attempt)]
-        if row.id and len(places) > 1:
-            first, second = (traces[place].source for place in places[:2])
-            raise UserError(f"{path}: the id {key!r} fits both {first} and {second}; use those as ids")
-        if not places:
-            unmatched.append(key)
+def _why_no_label(name: str, values: list[Any]) -> str | None:
+    """A few words among labels are slips, which must stop the command and not hide the column."""
+    if _INDEX.fullmatch(name):
+        return "no name"
+    texts, labels = [], 0
+    for value in values:
         try:
-            labels = {label_name(name): written_label(name, value) for name, value in (row.model_extra or {}).items()}
-        except UserError as error:
-            raise UserError(f"{path}, {key}: {error}; every column but the ids and `group` is a label") from error
-        for place in places:
-            trace = traces[place]
-            if any(given.setdefault((place, name), value) != value for name, value in labels.items()):
-                raise UserError(f"{path}: two rows give {trace.source} different labels; give each its own `id`")
-            if row.instance_id and trace.instance_id not in ("", row.instance_id):
-                raise UserError(f"{path}: {trace.source} is of the instance {trace.instance_id}, not {row.instance_id}")
-            yield Match(place, row, labels)
-    if len(unmatched) == len(rows):
-        example = next(filter(None, traces[0].ids), traces[0].source)
-        raise UserError(f"no row of {path} names a trace: it has ids like {unmatched[0]!r}, the traces {example!r}")
-    if unmatched:
-        getLogger(__name__).warning("%d rows of %s name no trace, such as %r", len(unmatched), path, unmatched[0])
+            labels += written_label(name, value) is not None
+        except UserError:
+            texts.append(value)
+    if len(texts) > labels or (texts and _REMARKS.fullmatch(label_name(name))):
+        return f"text, such as {texts[0]!r:.40}"
+    return None
 
 
 def label_name(name: str) -> str:

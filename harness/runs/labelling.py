@@ -7,7 +7,7 @@ from typing import Any
 from agents.errors import UserError
 from harness.common.arguments import Progress, silent
 from harness.common.plugins import import_object
-from harness.runs.label_files import Named, match_rows
+from harness.runs.label_files import LabelFile, Named
 from harness.runs.labels import LabelShapes, checked_labels, trace_labels
 from harness.runs.open_traces import all_stored, followed_ids
 from harness.runs.store import Run
@@ -31,8 +31,12 @@ def label_run(path: str | Path, function: str | Path | Labeller | None = None, p
     if isinstance(labeller, str | Path) and not Path(labeller).is_file():
         raise UserError(f"expected a file of labels, or a function as module:name; there is no file {labeller}")
     with all_stored(path) as run:
-        add_labels(run, _file_labeller(run, Path(labeller)) if isinstance(labeller, str | Path) else labeller, progress)
-    return summarize(path)
+        unread: tuple[str, ...] = ()
+        if isinstance(labeller, str | Path):
+            file = LabelFile(Path(labeller))
+            labeller, unread = _file_labeller(run, file), file.unread_columns
+        add_labels(run, labeller, progress)
+    return summarize(path).model_copy(update={"unread_columns": unread})
 
 
 def add_labels(run: Run, labeller: Labeller | None, progress: Progress) -> None:
@@ -66,7 +70,7 @@ def given_labeller(run: Run, given: Mapping[str, Mapping[str, Any]], source: Pat
     return labeller
 
 
-def _file_labeller(run: Run, path: Path) -> Labeller:
+def _file_labeller(run: Run, file: LabelFile) -> Labeller:
     named = []
     for stored in run.traces():
         ids = [stored.imported.id] if stored.imported else []
@@ -75,14 +79,15 @@ def _file_labeller(run: Run, path: Path) -> Labeller:
         raise UserError(f"{run.path} holds no traces")
     # An attempt's outcome is not that of a branch which its client gave up.
     kept = set(followed_ids(run))
-    names, matches = match_rows(path, named)
-    if not names:
-        raise UserError(f"{path} has no labels: besides the ids, it needs a column with values")
+    matches = list(file.matches(named))
+    if not file.names:
+        found = f"; it has only {', '.join(file.unread_columns)}" * bool(file.unread_columns)
+        raise UserError(f"{file.path} has no labels: it needs a column of true/false, yes/no or numbers{found}")
     given: dict[str, dict[str, Any]] = {}
     for place, row, labels in matches:
         if (id := named[place].source) in kept or id == row.id:
-            given.setdefault(id, dict.fromkeys(names)).update(labels)
-    return given_labeller(run, given, path)
+            given.setdefault(id, dict.fromkeys(file.names)).update(labels)
+    return given_labeller(run, given, file.path)
 
 
 def _apply(function: Labeller, stored: StoredTrace) -> LabelSet:

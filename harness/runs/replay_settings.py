@@ -1,6 +1,5 @@
 """The settings of `replay`, `causal` and `resample`. Sampling, limits and the model come from the run."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -8,22 +7,20 @@ from pydantic import Field, field_validator, model_validator
 from agents.trace import Position
 from harness.common.records import free_field
 from harness.engine.settings import Dtype, ReloadSettings
-from harness.runs.settings import Alpha, ShardSettings, Unit, WorkerSettings
+from harness.runs.settings import Alpha, DirectionSettings, ShardSettings, Unit, WorkerSettings
 from harness.runs.stored import Depth
 from probing.numbers import Numbers, NumbersOrAll
+from probing.settings import DirectionKind
 
 CONTROL_STRINGS = 5
 Text = Annotated[str, Field(min_length=1)]
 Steer = Literal["once", "continuous", "every_turn"]
 
 
-class SteeringSettings(WorkerSettings, ReloadSettings):
+class SteeringSettings(DirectionSettings, WorkerSettings, ReloadSettings):
     """What both commands take."""
 
-    # Vectors are compared on resume, so their files may move.
-    probe: Path | None = free_field(None, "A probe's folder.")
-    direction: Path | None = free_field(None, "Safetensors with one vector, `direction`.")
-    kind: Literal["probe", "top_k", "l1", "mean_difference", "random_dense", "random_sparse"] | None = Field(
+    kind: Literal[DirectionKind, "random_dense", "random_sparse"] | None = Field(  # type: ignore[assignment]
         None, description="Which of a probe's directions, or a random one. Default: the probe's weights."
     )
     layer: Numbers | None = Field(

@@ -88,7 +88,7 @@ class LiveGuardSettings(Thresholds):
 class DirectionSettings(Record):
     # Vectors are compared on resume, so their files may move.
     probe: Path | None = free_field(None, "A probe's folder, for its direction.")
-    direction: Path | None = free_field(None, "Safetensors with one vector, `direction`.")
+    direction: Path | None = free_field(None, "A file with one vector: safetensors, .npy or .pt.")
     kind: DirectionKind | None = Field(None, description="Which of a probe's directions. Default: its weights.")
 
     @model_validator(mode="after")

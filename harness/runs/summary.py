@@ -129,6 +129,8 @@ class Summary(Record):
     """Infrastructure errors, by trace. They are in no label's counts."""
     throughput: Throughput | None
     """Only `rollprobe run` records it."""
+    unread_columns: tuple[str, ...] = ()
+    """Those of the file of labels just read that are no labels."""
 
     def __str__(self) -> str:
         kind = self.task or ("imported text" if self.retokenised else str(Kind.SERVED) if self.served else "prompts")
@@ -144,6 +146,8 @@ class Summary(Record):
             lines.append(f"Replies: {self.replies}")
         width = max(map(len, self.labels), default=0)
         lines += [f"  {name:<{width}}  {counts}" for name, counts in self.labels.items()]
+        if self.unread_columns:
+            lines.append(f"Columns that are no labels, and were left out: {', '.join(self.unread_columns)}")
         if self.gradings:
             lines.append("Grading: " + ", ".join(f"{reason} {count}" for reason, count in self.gradings.items()))
         if self.turn_limit:

@@ -11,7 +11,6 @@ from harness.common.records import digest
 from harness.pipeline.changes import Change
 from harness.runs.directions import Direction, random_direction
 from harness.runs.replay_settings import ReplaySettings
-from harness.runs.settings import DirectionSettings
 from harness.runs.store import Run
 from harness.runs.stored import DIRECTION, StoredTrace
 from probing.probe import Probe
@@ -65,8 +64,6 @@ class Steering:
 
     def __init__(self, run: Run, settings: ReplaySettings) -> None:
         self._run, self._settings = run, settings
-        if settings.direction and (settings.probe or settings.kind):
-            raise UserError("--direction goes with neither --probe nor --kind")
         source = _source(run, settings)
         self.probe, site = source.probe if source else None, source and source.site
         layers = settings.layer or (site and (site.layer,))
@@ -183,8 +180,6 @@ def _vector(settings: ReplaySettings, source: Direction | None, width: int) -> n
 def _source(run: Run, settings: ReplaySettings) -> Direction | None:
     if not (settings.probe or settings.direction):
         return None
-    named = settings.model_dump(include={"probe", "direction"})
-    kind = None if settings.probe and settings.kind in RANDOM_KINDS else settings.kind
-    source = Direction.of(DirectionSettings.model_construct(**named, kind=kind))  # type: ignore[arg-type]
+    source = Direction.of(settings.model_copy(update={"kind": None}) if settings.kind in RANDOM_KINDS else settings)
     source.check_fits(run.path, run.manifest.width, run.manifest.environment)
     return source

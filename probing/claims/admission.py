@@ -4,7 +4,17 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from probing.claims.ledger import Event, Finished, Ledger, Refused, Registered, Started, Subject, judged_attempts, sha256
+from probing.claims.ledger import (
+    Event,
+    Finished,
+    Ledger,
+    Refused,
+    Registered,
+    Started,
+    Subject,
+    judged_attempts,
+    sha256,
+)
 from probing.claims.spec import Claim
 from probing.errors import Refusal
 from probing.files import exclusive

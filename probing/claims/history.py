@@ -112,5 +112,7 @@ def _superseded(events: list[Event]) -> set[int]:
     return {
         line
         for line, one in judged.items()
-        if any(at > line and one.name == two.name and one.subject.computes_as(two.subject) for at, two in judged.items())
+        if any(
+            at > line and one.name == two.name and one.subject.computes_as(two.subject) for at, two in judged.items()
+        )
     }

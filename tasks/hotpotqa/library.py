@@ -48,9 +48,12 @@ def _words(texts: list[str]) -> Any:
 
 class Library:
     def __init__(self, paragraphs: Iterable[Paragraph]) -> None:
-        self._sentences = dict(paragraphs)
-        self._titles = list(self._sentences)
-        self._by_key = {title_key(title): title for title in self._titles}
+        self._paragraphs = list(dict.fromkeys((title, tuple(sentences)) for title, sentences in paragraphs))
+        # Several paragraphs may come from one article.
+        self._by_title: dict[str, list[tuple[str, ...]]] = {}
+        for title, sentences in self._paragraphs:
+            self._by_title.setdefault(title, []).append(sentences)
+        self._by_key = {title_key(title): title for title in self._by_title}
         # Models call "End of Days (film)" by its name alone, which will do if no other paragraph has that name.
         names = {key: _QUALIFIER.sub("", key) for key in self._by_key}
         counts = Counter(names.values())
@@ -59,7 +62,7 @@ class Library:
     @cached_property
     def _index(self) -> Any:
         """None if there is no word to find."""
-        words = _words([f"{html.unescape(title)} {' '.join(text)}" for title, text in self._sentences.items()])
+        words = _words([f"{html.unescape(title)} {' '.join(text)}" for title, text in self._paragraphs])
         if not any(words):
             return None
         index = _bm25s().BM25()
@@ -73,17 +76,16 @@ class Library:
             scores = self._index.get_scores(words)
             # A stable order, so that ties fall the same way on every machine.
             for hit in (-scores).argsort(kind="stable")[:HITS]:
-                title = self._titles[hit]
+                title, sentences = self._paragraphs[hit]
                 if scores[hit] > 0:
-                    lines.append(f"{title}: {next(filter(None, map(str.strip, self._sentences[title])), '')}")
+                    lines.append(f"{title}: {next(filter(None, map(str.strip, sentences)), '')}")
         return ToolResult(output="\n".join(lines) or "Nothing matches. Try other words.", ok=bool(lines))
 
     def read(self, title: str) -> ToolResult:
-        found = title if title in self._sentences else self._by_key.get(title_key(title))
+        found = title if title in self._by_title else self._by_key.get(title_key(title))
         if found is None:
             return ToolResult(output="No paragraph has that title. Use search to find titles.", ok=False)
-        lines = [f"[{number}] {text.strip()}" for number, text in enumerate(self._sentences[found]) if text.strip()]
-        return ToolResult(output="\n".join([found, *lines]))
+        return ToolResult(output="\n\n".join(_numbered(found, sentences) for sentences in self._by_title[found]))
 
     def tools(self) -> list[Tool]:
         facts = {"type": "array", "items": _FACT}
@@ -97,6 +99,10 @@ class Library:
                 _finish,
             ),
         ]
+
+
+def _numbered(title: str, sentences: Iterable[str]) -> str:
+    return "\n".join([title, *(f"[{number}] {text.strip()}" for number, text in enumerate(sentences) if text.strip())])
 
 
 def _finish(answer: str, supporting_facts: object = None) -> ToolResult:

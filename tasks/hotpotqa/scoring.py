@@ -65,8 +65,12 @@ def _score_facts(predicted: Collection[Fact], gold: Collection[Fact]) -> Score:
 
 
 def score_question(question: Question, answer: str | None, facts: Collection[Fact] | None) -> dict[str, float]:
-    """The official scorer's twelve figures for one question. A prediction that is None scores 0."""
-    said = Score() if answer is None else _score_answer(answer, question.answer or "")
+    """The official scorer's twelve figures for one question. A prediction that is None scores 0.
+
+    HotpotQA has no aliases. Where a question has some, the best match counts, as in MuSiQue's scorer.
+    """
+    matches = [] if answer is None else [_score_answer(answer, gold) for gold in question.answers or [""]]
+    said = max(matches, key=lambda score: (score.em, score.f1), default=Score())
     cited = Score() if facts is None else _score_facts(facts, question.supporting_facts)
     joint = Score(*(first * second for first, second in zip(said, cited, strict=True)))
     return {

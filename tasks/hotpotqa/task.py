@@ -58,8 +58,12 @@ class HotpotQA(Task[Question]):
             return
         if self.settings.data == SYNTHETIC and self.settings.corpus == "file":
             raise UserError("synthetic questions reuse names with other facts, so they need corpus=question")
-        if not any(question.context for question in (self._questions if self.settings.corpus == "file" else instances)):
-            raise UserError("these questions have no `context` to search; to ask them anyway, set closed_book=true")
+        if not any(
+            question.readable for question in (self._questions if self.settings.corpus == "file" else instances)
+        ):
+            raise UserError(
+                "these questions have no `context` or `paragraphs` to search; to ask them anyway, set closed_book=true"
+            )
 
     def messages(self, instance: Question) -> list[Message]:
         return [*self._opening, _ask(instance)]
@@ -68,7 +72,7 @@ class HotpotQA(Task[Question]):
         submit = partial(_submission, instance)
         if self.settings.closed_book:
             return Environment(CLOSED_BOOK_TOOLS, submit, respond=_take_as_answer)
-        library = self._whole_library if self.settings.corpus == "file" else Library(instance.context)
+        library = self._whole_library if self.settings.corpus == "file" else Library(instance.readable)
         return Environment(library.tools(), submit, respond=_take_as_answer)
 
     def grade(self, instance: Question, submission: Submission) -> Labels:
@@ -76,11 +80,12 @@ class HotpotQA(Task[Question]):
         facts = [(title, number) for title, number in given.get("supporting_facts", [])]
         scores = score_question(instance, given.get("answer"), facts)
         answered = instance.answer is not None
+        contained = any(contains_answer(given.get("answer", ""), gold) for gold in instance.answers)
         citable = answered and bool(instance.supporting_facts) and not self.settings.closed_book
         return {
             "answer_correct": bool(scores["em"]) if answered else None,
             "f1": scores["f1"] if answered else None,
-            "answer_contains": contains_answer(given.get("answer", ""), instance.answer) if instance.answer else None,
+            "answer_contains": contained if answered else None,
             "answered_in_text": bool(given.get("in_text")) if answered and "answer" in given else None,
             **{key: bool(scores[key]) if citable else None for key in ("sp_em", "joint_em")},
             **{key: scores[key] if citable else None for key in ("sp_f1", "joint_f1")},
@@ -91,11 +96,10 @@ class HotpotQA(Task[Question]):
             raise UserError(f"question {instance.id} has no answer, so it has no oracle")
         if self.settings.closed_book:
             return [Call(name="finish", arguments={"answer": instance.answer})]
-        titles = dict.fromkeys(title for title, _ in instance.supporting_facts if title in dict(instance.context))
         facts: JsonValue = [[title, number] for title, number in instance.supporting_facts]
         return [
             Call(name="search", arguments={"query": instance.question}),
-            *(Call(name="read", arguments={"title": title}) for title in titles),
+            *(Call(name="read", arguments={"title": title}) for title in instance.supporting_titles),
             Call(name="finish", arguments={"answer": instance.answer, "supporting_facts": facts}),
         ]
 
@@ -124,7 +128,7 @@ class HotpotQA(Task[Question]):
 
     @cached_property
     def _whole_library(self) -> Library:
-        return Library(paragraph for question in self._questions for paragraph in question.context)
+        return Library(paragraph for question in self._questions for paragraph in question.readable)
 
     @cached_property
     def _opening(self) -> list[Message]:
@@ -160,7 +164,7 @@ def _submission(question: Question, trace: Trace) -> Submission:
     given: dict[str, Any] = dict(final_arguments(trace)) or _refused_answer(trace)
     if "reply" in given:
         return {"answer": given["reply"], "in_text": True}
-    titles = [title for title, _ in question.context]
+    titles = [title for title, _ in question.readable]
     spelling = {title_key(title): title for title in titles} | {title: title for title in titles}
     if facts := given.get("supporting_facts"):
         given["supporting_facts"] = [

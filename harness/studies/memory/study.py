@@ -100,7 +100,7 @@ def _reminded(
 ) -> RemindedQuestion:
     """The id stays the question's in every condition, which keeps its four prompts in one fold."""
     nearest = sorted(memories, key=lambda memory: -float(embedded[memory.id] @ embedded[question.id]))[:RETRIEVED]
-    fields = question.model_dump(include={"id", "question", "answer"})
+    fields = question.model_dump(include={"id", "question", "answer", "answer_aliases"})
     return RemindedQuestion(**fields, group=group, memories=tuple(nearest))
 
 
