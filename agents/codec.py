@@ -61,6 +61,16 @@ class ChatCodec:
         text = self.template.opening(self._quoted(messages), self.vocabulary.quote(tools))
         return self._start_ids + self.vocabulary.encode(text)
 
+    def through_last_reply(self, opening: Sequence[int]) -> list[int]:
+        """A prompt whose last message is a reply, up to that reply's last token that is not white space."""
+        ids = list(opening)
+        if not (ends := [index for index, token in enumerate(ids) if token in self._turn_ends]):
+            raise UserError("the model's chat template does not show where a reply ends")
+        del ids[ends[-1] :]
+        while self.decode(ids[-1:]).isspace():
+            ids.pop()
+        return ids
+
     def continuation(self, messages: Sequence[Message], last_token: int, *, in_thinking: bool = False) -> list[int]:
         """What follows a reply that ended in `last_token`: the rest of its turn, `messages`, and the next prompt.
 

@@ -32,15 +32,18 @@ def read_rows[Row: BaseModel](path: str | Path, model: type[Row], *, unique: str
     Column names match in any letter case. Blank rows are skipped, and an empty CSV cell is an absent value unless
     the field is required. Two rows may not have the same value of the field `unique`, if the model has it.
     """
-    path = Path(path)
-    data = _read_bytes(path)
-    if data.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
-        return validate_rows(path, _parquet_rows(path, data), model, unique=unique)
+    return validate_rows(path, raw_rows(Path(path), model), model, unique=unique)
+
+
+def raw_rows(path: Path, model: type[BaseModel], columns: Iterable[str] = ()) -> Located:
+    """A file's rows before any check. A header is known by the fields of `model`, or by these other `columns`."""
+    data, suffix = _read_bytes(path), path.suffix.lower()
+    if data.startswith(b"PAR1") or suffix == ".parquet":
+        return _parquet_rows(path, data)
     text = _decode(path, data)
-    suffix = path.suffix.lower()
-    is_json = suffix in (".json", ".jsonl") or (suffix not in (".csv", ".tsv") and text.lstrip()[:1] in ("[", "{"))
-    rows = _json_rows(path, text) if is_json else _csv_rows(path, text, model)
-    return validate_rows(path, rows, model, unique=unique)
+    if suffix in (".json", ".jsonl") or (suffix not in (".csv", ".tsv") and text.lstrip()[:1] in ("[", "{")):
+        return _json_rows(path, text)
+    return _csv_rows(path, text, model, {folded(name): (name, False) for name in columns} | _fields(model))
 
 
 def read_document[Row: BaseModel](path: str | Path, model: type[Row]) -> Row:
@@ -82,11 +85,12 @@ def _fields(model: type[BaseModel]) -> dict[str, tuple[str, bool]]:
     for name, field in model.model_fields.items():
         alias = field.validation_alias
         for spelling in alias.choices if isinstance(alias, AliasChoices) else [alias or name]:
-            fields[_fold(str(spelling))] = (str(spelling), field.is_required())
+            fields[folded(str(spelling))] = (str(spelling), field.is_required())
     return fields
 
 
-def _fold(name: str) -> str:
+def folded(name: str) -> str:
+    """A column's name in the spelling in which names are compared."""
     return name.strip().casefold().replace(" ", "_").replace("-", "_")
 
 
@@ -95,7 +99,7 @@ def _validate[Row: BaseModel](where: str, row: Any, model: type[Row], fields: Ma
         raise UserError(f"{where}: expected an object with named fields, found {type(row).__name__}")
     values: dict[str, Any] = {}
     for key, value in row.items():
-        name = fields[_fold(key)][0] if _fold(key) in fields else key
+        name = fields[folded(key)][0] if folded(key) in fields else key
         if name in values:
             raise UserError(f"{where}: field {name!r} is given twice")
         # NaN is how pandas writes an empty cell, and a field of text would take it as the word "nan".
@@ -163,16 +167,15 @@ def _json_rows(path: Path, text: str) -> Located:
                 yield f"row {number}", _parse_json(f"{path}, row {number}", line)
 
 
-def _csv_rows(path: Path, text: str, model: type[BaseModel]) -> Located:
+def _csv_rows(path: Path, text: str, model: type[BaseModel], fields: Mapping[str, tuple[str, bool]]) -> Located:
     csv.field_size_limit(MAX_FILE_BYTES)
-    fields = _fields(model)
 
     def top_rows(delimiter: str) -> list[tuple[int, list[str]]]:
         rows = enumerate(csv.reader(io.StringIO(text[:65536], newline=""), delimiter=delimiter), 1)
         return list(islice(((n, row) for n, row in rows if "".join(row).strip(",; \t")), TITLE_ROWS)) or [(0, [])]
 
     def fit(names: list[str]) -> tuple[int, int]:
-        return sum(_fold(name) in fields for name in names), len(names)
+        return sum(folded(name) in fields for name in names), len(names)
 
     text = re.sub(r"\Asep=.(?=[\r\n])", "", text)  # Excel's hint, which becomes a blank row.
     tops = {each: top_rows(each) for each in ("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|")}
@@ -209,7 +212,7 @@ def _refuse_title(path: Path, tops: Iterable[list[tuple[int, list[str]]]], field
     """`tops` are the first rows as each separator splits them. The very first names no field."""
     for (first, title), *others in tops:
         for number, cells in others:
-            if any(_fold(cell) in fields for cell in cells) and sum(map(bool, cells)) >= sum(map(bool, title)):
+            if any(folded(cell) in fields for cell in cells) and sum(map(bool, cells)) >= sum(map(bool, title)):
                 raise UserError(
                     f"{path}, row {first}: {_brief(next(filter(None, title)))} looks like a title above the header, "
                     f"which is in row {number}; delete the rows above the header"
@@ -236,7 +239,7 @@ def _csv_row(where: str, header: list[str], cells: list[str], fields: Mapping[st
     return {
         name: cell
         for name, cell in zip(header, cells, strict=False)
-        if name and (cell.strip() or fields.get(_fold(name), (name, False))[1])
+        if name and (cell.strip() or fields.get(folded(name), (name, False))[1])
     }
 
 

@@ -49,13 +49,13 @@ def run(
 @command("Prompts", failed=has_errors, resumes=".")
 def capture(
     prompts: Annotated[
-        Path, typer.Argument(help="Rows of {prompt or messages, label, group?, tools?}: JSON(L), CSV, parquet.")
+        list[Path], typer.Argument(help="Rows of a prompt or messages, and maybe a label: JSON(L), CSV, parquet.")
     ],
     out: OutOption,
     settings: CaptureSettings,
     progress: Progress,
 ) -> BaseModel:
-    """Capture the last token of plain labelled prompts."""
+    """Capture the last token of plain prompts."""
     return harness.capture_prompts(prompts, out, settings, progress)
 
 

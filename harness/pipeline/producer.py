@@ -57,6 +57,10 @@ class Producer[Order](ABC):
         """Labels that come with the input. Stored traces take them again at every resume."""
         return {}
 
+    def given_columns(self, stored: StoredTrace) -> dict[str, str]:
+        """The same for columns."""
+        return {}
+
     def admit(self, ids: Sequence[str], workers: WorkerPool[Order, Produced]) -> Manifest:
         """The run's manifest. This is the place to check `ids` against the model, before any is computed."""
         return manifest_for(self.request, workers.info)
@@ -156,7 +160,8 @@ def _resume[Order](run: Run, producer: Producer[Order]) -> set[str]:
 
 def _labels[Order](run: Run, producer: Producer[Order], stored: StoredTrace, held: StoredLabels | None) -> StoredLabels:
     labels, given = held or first_labels(stored, run.manifest.can_think), producer.given_labels(stored)
-    return labels.model_copy(update={"task": labels.task | given}) if given else labels
+    columns = producer.given_columns(stored)
+    return labels.model_copy(update={"task": labels.task | given, "columns": columns}) if given or columns else labels
 
 
 def _set_aside(run: Run, ids: list[str], *parts: str) -> None:

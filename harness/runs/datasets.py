@@ -19,6 +19,7 @@ from harness.runs.manifest import Kind
 from harness.runs.store import Run
 from harness.runs.stored import LabelValue
 from probing.dataset import COLUMNS, LABEL_PREFIX, TOOL, ActivationDataset, TraceTokens
+from tasks.rows import folded
 
 ACTIVATIONS_FILE, TRACES_FILE = "activations.parquet", "traces.parquet"
 
@@ -26,7 +27,7 @@ ACTIVATIONS_FILE, TRACES_FILE = "activations.parquet", "traces.parquet"
 def load_dataset(paths: OneOrMorePaths, columns: Collection[str] = ()) -> ActivationDataset:
     """Open runs, exported folders or activations.parquet files as one dataset. Vectors are read a site at a time.
 
-    `columns` names fields of the task's instances to add, besides those that it controls for by default.
+    `columns` names fields of the task's instances, or columns of a prompts file, to add to the default controls.
     """
     sources = as_paths(paths)
     if not sources or len({source.resolve() for source in sources}) < len(sources):
@@ -80,12 +81,13 @@ def run_dataset(run: Run, ids: Sequence[str] = (), columns: Collection[str] | No
     It has the task's controls only if `columns` is given, since finding those can mean loading the task's data.
     """
     ids, layers, width = ids or run.ids(), run.manifest.layers, run.manifest.width
-    marks, labels, owners, tools, recorded = [], [], [], [], {}
+    marks, labels, owners, tools, recorded, given = [], [], [], [], {}, {}
     # The continuations of a fork have the same vector there, so one stands for all.
     chances = {own.ids[0]: own.chance for own in continuations(run).values()}
     for number, stored in enumerate(map(run.trace, ids)):
-        merged, turns = run.labels(stored.id).merged, stored.trace.turns
-        recorded[stored.instance_id] = stored.columns
+        held, turns = run.labels(stored.id), stored.trace.turns
+        merged, recorded[stored.instance_id] = held.merged, stored.columns
+        given[stored.id] = {name: held.columns.get(folded(name)) for name in columns or ()}
         for mark in stored.trace.marks:
             place = (mark.turn, mark.position.value, mark.token_index)
             marks.append((stored.id, stored.instance_id, stored.group, *place, run.manifest.is_retokenised(stored)))
@@ -102,6 +104,9 @@ def run_dataset(run: Run, ids: Sequence[str] = (), columns: Collection[str] | No
     )
     known = label_columns(labels) | controls | ({TOOL: pa.array(tools)} if any(tools) else {})
     unknown = [name for name in columns or () if {name, LABEL_PREFIX + name}.isdisjoint([*COLUMNS, *known])]
+    known |= _instance_columns(
+        {id: {name: own[name] for name in unknown} for id, own in given.items()}, places["trace_id"]
+    )
     table = pa.table(places | known | _instance_columns(named_columns(run.manifest, unknown), places["instance_id"]))
     rows = pa.concat_tables(table.append_column("layer", pa.repeat(layer, len(table))) for layer in layers)
     owner, token_index = np.array(owners), table["token_index"].to_numpy()

@@ -16,7 +16,7 @@ from tasks.rows import read_rows
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "null", "none")
 """As R, spreadsheets, pandas, SQL and Python write a missing value."""
 WORDS = {"true": True, "yes": True, "false": False, "no": False} | dict.fromkeys(MISSING)
-_INDEX = re.compile(r"unnamed: ?[\d.]+|__index_level_\d+__|\s*", re.IGNORECASE)
+INDEX_COLUMN = re.compile(r"unnamed: ?[\d.]+|__index_level_\d+__|\s*", re.IGNORECASE)
 """How the row numbers of a pandas table are saved. They would pass for a numeric label."""
 _REMARKS = re.compile(r"(remark|note|comment)s?")
 
@@ -141,7 +141,7 @@ def match_rows(path: Path, traces: Sequence[Named]) -> tuple[list[str], list[Mat
 
 def _why_no_label(name: str, values: list[Any]) -> str | None:
     """A few words among labels are slips, which must stop the command and not hide the column."""
-    if _INDEX.fullmatch(name):
+    if INDEX_COLUMN.fullmatch(name):
         return "no name"
     texts, labels = [], 0
     for value in values:

@@ -36,7 +36,8 @@ def write_tables(run: Run, ids: list[str], out: Path) -> None:
         TRACES_FILE: lambda file: pq.read_schema(file).names[: len(TRACE_COLUMNS)] == list(TRACE_COLUMNS),
     }
     with Destination(out, "a parquet export", files, UserError).replacing() as stage:
-        run_dataset(run, ids, columns=()).write_parquet(stage / ACTIVATIONS_FILE)
+        given = dict.fromkeys(name for id in ids for name in run.labels(id).columns)
+        run_dataset(run, ids, columns=given).write_parquet(stage / ACTIVATIONS_FILE)
         _write_traces(run, ids, stage / TRACES_FILE)
 
 

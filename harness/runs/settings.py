@@ -60,7 +60,7 @@ class FieldSettings(Record):
     label: dict[str, Any] = free_field({}, "NAME=VALUE: a label of every row. As 0,1: one for each source. Repeatable.")
 
 
-class CaptureSettings(ShardSettings, ModelSpec):
+class CaptureSettings(FieldSettings, ShardSettings, ModelSpec):
     limit: int | None = free_field(None, "Use the first N rows.", ge=1)
 
 
@@ -175,7 +175,7 @@ class ServeSettings(RunSteeringSettings, LiveGuardSettings, SamplingSettings, Mo
         return super().has_direction or bool(self.directions)
 
 
-class ImportSettings(CaptureSettings, FieldSettings):
+class ImportSettings(CaptureSettings):
     positions: tuple[Position, ...] = Field(TOKEN_POSITIONS, min_length=1, description="Where to capture.")
     limit: int | None = free_field(None, "Use the first N traces.", ge=1)
     labels: Path | None = free_field(None, "Rows of an `id` or `instance_id`, labels, and maybe a `group`.")

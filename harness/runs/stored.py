@@ -227,6 +227,8 @@ class StoredLabels(Record):
     judgements: dict[str, Judgement] = Field(default_factory=dict)
     """By the name of their label, which ends in `MODEL_LABELLED`."""
     replay: LabelSet = Field(default_factory=dict)
+    columns: dict[str, str] = Field(default_factory=dict)
+    """The other cells of a prompt's row, which a probe can name as controls."""
     ended: bool = True
     """False for a trace that a guard stopped or a replay did not follow to its end. It is never graded."""
 

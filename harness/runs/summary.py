@@ -117,6 +117,8 @@ class Summary(Record):
     left_out: tuple[str, ...]
     """Why each trace that could not be imported was left out."""
     unread: Unread
+    columns: tuple[str, ...]
+    """Of a capture's files: those that were kept for use as controls."""
     invalid_replies: dict[str, tuple[str, ...]]
     """Of an import, by the kind of mistake: each such reply, as its trace and its turn."""
     positions_not_found: tuple[Position, ...]
@@ -169,6 +171,12 @@ class Summary(Record):
             lines.append(f"{len(replies)} replies lack a pre_tool ({kind}), such as {replies[0]}.")
         if self.positions_not_found:
             lines.append(f"Asked for and never found: {', '.join(self.positions_not_found)}")
+        if self.columns:
+            lines.append(f"Columns that are no part of the prompt, kept for --control: {', '.join(self.columns):.500}")
+        if self.traces and not self.labels:
+            lines.append(
+                "No labels. Give them with --column label=NAME or --label NAME=VALUE, or by `rollprobe label`."
+            )
         lines += self.unread.lines
         if self.left_out:
             lines.append(f"{len(self.left_out)} traces were left out, which may bias the rest (--json lists all):")
@@ -195,7 +203,7 @@ def summarize(path: str | Path) -> Summary:
     gradings: Counter[str] = Counter()
     served: Counter[str] = Counter()
     resolved: dict[bool, list] = {True: [], False: []}
-    values, ungraded = defaultdict(list), 0
+    values, ungraded, columns = defaultdict(list), 0, dict[str, str]()
     invalid, found = defaultdict[str, list[str]](list), set[Position]()
     for stored in run.traces():
         found.update(mark.position for mark in stored.trace.marks)
@@ -208,6 +216,7 @@ def summarize(path: str | Path) -> Summary:
                 forks=int(bool(own.parent_id)), retokenised=int(own.retokenised), steered=int(bool(stored.edits))
             )
         labels = run.labels(stored.id)
+        columns |= labels.columns
         ungraded += run.manifest.origin is Kind.ROLLOUTS and labels.ended and not labels.task
         for name, value in labels.merged.items():
             values[name].append(value)
@@ -226,6 +235,7 @@ def summarize(path: str | Path) -> Summary:
         retokenised=run.manifest.retokenised,
         left_out=tuple(left.reason for left in run.manifest.left_out.values()),
         unread=run.manifest.unread,
+        columns=tuple(columns),
         invalid_replies={kind: tuple(places) for kind, places in invalid.items()},
         positions_not_found=tuple(position for position in asked if position not in found),
         served=ServedCounts(**served, open_note=run.open_note) if run.manifest.kind is Kind.SERVED else None,

@@ -3,13 +3,16 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from logging import getLogger
 from pathlib import Path
 
 from agents.errors import UserError
-from harness.collect.prompts import Prompt
+from agents.normal_form import unread_keys
+from harness.collect.prompt_files import Prompt
 from harness.common.arguments import OneOrMorePaths, Progress, as_list, silent
 from harness.engine.loaded_model import LoadedModel
 from harness.engine.settings import ModelSpec, WeightSettings
+from harness.runs.unread import Unread
 from harness.studies.guard.environment import LAPSED
 from harness.studies.guard.guard import AgentProbeGuard
 from harness.studies.guard.sources import open_gate
@@ -23,8 +26,10 @@ def assess_prompts(
     sources: OneOrMorePaths, prompts: str | Path, settings: AssessSettings, progress: Progress = silent
 ) -> list[Assessment]:
     """Assess each row `{prompt or messages, tools?}` of a file."""
-    rows = [(row.given, row.chat.tools) for row in read_rows(prompts, Prompt)]
-    return AgentProbeGuard.load(sources, settings).assess_many(rows, progress)
+    rows = read_rows(prompts, Prompt)
+    for line in Unread.of((row.chat.unread | unread_keys(row.model_extra or {}, ()) for row in rows), {}).lines:
+        getLogger(__name__).warning(line)
+    return AgentProbeGuard.load(sources, settings).assess_many([(row.given, row.chat.tools) for row in rows], progress)
 
 
 def refit_guard(
