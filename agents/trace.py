@@ -1,6 +1,7 @@
 """The record of one attempt: a list of token ids, and turns and positions that index into it."""
 
 from enum import StrEnum
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
@@ -11,6 +12,10 @@ class Record(BaseModel):
     """Base of stored records and settings: immutable, and strict about unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        """A notebook shows a result as its command prints it."""
+        printer.text(repr(self) if type(self).__str__ is BaseModel.__str__ else str(self))
 
 
 class Position(StrEnum):

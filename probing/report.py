@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from textwrap import fill
 from typing import Literal
 
 from pydantic import Field
@@ -219,16 +220,30 @@ class Report(Record):
     def __str__(self) -> str:
         best, settings = self.best, self.settings
         lines = [
+            wrapped(f"Verdict: {self.verdict}. {self.reason}"),
+            "",
+            f"Best: layer {best.layer} {best.positions}, {best.name}; {best.counts}",
+            *_listed(self._facts()),
+            "",
             f"Label {settings.label}, pooling {settings.pooling}, folds by {settings.split}, "
-            f"{self.permutations} permutations. Traces left out for a missing label: {self.unlabelled_traces}.",
+            f"{self.permutations} permutations.",
+            *[f"Traces left out for a missing label: {self.unlabelled_traces}."] * bool(self.unlabelled_traces),
             *filter(None, [str(self.related)]),
+            *self._left_out(),
+        ]
+        return "\n".join(lines)
+
+    @property
+    def verbose(self) -> str:
+        """With every probe of the sweep."""
+        best = self.best
+        lines = [
+            str(self),
             "",
             "AUROC of top-K probes (gap to random-K; * at least 0.10), and of ridge probes on all dimensions",
             *self._table(),
-            *self._left_out(),
             "",
-            f"Best: layer {best.layer} {best.positions}, {best.name}; {best.counts}",
-            *aligned(self._facts(), left=2),
+            *_listed(self._other_methods()),
         ]
         if best.by_turn:
             turns = [
@@ -237,7 +252,7 @@ class Report(Record):
             ]
             heading = "By turn, on traces that go on (with the best probe, so too high as well)"
             lines += ["", heading, *aligned([["turn", "+/-", "AUROC", "baseline"], *turns])]
-        return "\n".join([*lines, "", f"Verdict: {self.verdict}. {self.reason}"])
+        return "\n".join(lines)
 
     def _table(self) -> list[str]:
         rows = [["position", "layer", "+/-", *(f"{cell.name} " for cell in self.sites[0].cells), "baseline", "p"]]
@@ -257,17 +272,22 @@ class Report(Record):
             *(f"Skipped {position} at layer {', '.join(own)}: {why}." for (position, why), own in layers.items()),
         ]
 
-    def _facts(self) -> list[list[str]]:
-        best, stable = self.best, self.best.stability
-        facts = {
-            "AUROC, best of the sweep": best.interval,
+    def _facts(self) -> dict[str, object]:
+        best = self.best
+        return {
             "AUROC, nested (quote this)": best.nested,
+            "AUROC, best of the sweep": best.interval,
             "recall, by false positives": ", ".join(map(str, best.recall)) or None,
             "random-K": f"{best.random_auroc:.3f} (sd {best.random_sd:.3f}) at K={best.sparse_k}, gap {best.gap:+.3f}",
             "baselines": best.baselines,
             **{f"black box: {name}": rival or "not in the data" for name, rival in self.black_box.items()},
             "within groups": best.within_group,
             "one group left out": best.across_groups,
+        }
+
+    def _other_methods(self) -> dict[str, object]:
+        best, stable = self.best, self.best.stability
+        facts: dict[str, object] = {
             "dimensions": f"{len(stable.in_every_fold)} of the top {best.sparse_k} in every fold, "
             f"Jaccard {stable.jaccard:.2f}",
         }
@@ -275,7 +295,15 @@ class Report(Record):
             if other := site.other_methods:
                 pca = ", ".join(f"PCA-{k} {value:.2f}" for k, value in other.pca.items())
                 facts[f"layer {site.layer} {site.position}"] = f"L1 {other.l1:.2f}, {pca}"
-        return [[f"  {name}", str(value)] for name, value in facts.items() if value is not None]
+        return facts
+
+
+def _listed(facts: dict[str, object]) -> list[str]:
+    return aligned([[f"  {name}", str(value)] for name, value in facts.items() if value is not None], left=2)
+
+
+def wrapped(paragraph: str) -> str:
+    return fill(paragraph, 120, break_long_words=False, break_on_hyphens=False)
 
 
 def _cell(cell: Cell) -> str:

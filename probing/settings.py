@@ -16,6 +16,10 @@ ROUNDING_LOSS = 0.25
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        """A notebook shows a result as its command prints it."""
+        printer.text(repr(self) if type(self).__str__ is BaseModel.__str__ else str(self))
+
 
 class ProbeSettings(Record):
     label: str | None = Field(None, description="The label to predict. Needed if there are several.")

@@ -13,7 +13,8 @@ import typer
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from harness.cli.common import JsonFlag, progress
+from harness.cli.common import JsonFlag
+from harness.cli.progress import progress
 from scripts.calibration import causal, guard, probes
 
 FAMILIES = {"probes": probes.CASES, "guard": guard.CASES, "causal": causal.CASES}

@@ -4,36 +4,56 @@ import atexit
 import gc
 import os
 import sys
+from collections.abc import Iterable
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from harness.cli import claims, guard, probe, replay, report, run, stored
 from harness.cli.common import INTERRUPTED, Command
 
 EXIT_SECONDS = 5
 
+JOBS = {
+    "Start here": (run.demo, run.check),
+    "Make a run": (run.run, run.capture, run.import_, run.serve, run.recapture, stored.merge),
+    "Check and label it": (report.show, stored.audit, stored.label, stored.grade, stored.score),
+    "Find a direction": (probe.probe, replay.explain, replay.resample),
+    "Test whether it is a lever": (replay.replay, replay.causal, stored.compare),
+    "Use a probe as a guard": (guard.guard, guard.assess, guard.refit),
+    "Share the results": (report.report, stored.export),
+    "Claims and the memory study": (claims.pairs, guard.memory_study),
+}
+
+
+class CommandsByJob(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for job in JOBS:
+            own = {name: each for name, each in self.commands.items() if getattr(each, "rich_help_panel", None) == job}
+            with formatter.section(job):
+                formatter.write_dl([(name.ljust(width), each.get_short_help_str(120)) for name, each in own.items()])
+
+
+def _register(group: typer.Typer, commands: Iterable[Command], job: str | None = None) -> None:
+    for command in commands:
+        group.command(command.__name__.rstrip("_").replace("_", "-"), rich_help_panel=job)(command)
+
+
 app = typer.Typer(
+    cls=CommandsByJob,
     help="Agent rollouts with residual capture, audited labels and probes.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+for job, commands in JOBS.items():
+    _register(app, commands, job)
 claim_app = typer.Typer(help="Register causal claims, test them, and read their ledger.", no_args_is_help=True)
-app.add_typer(claim_app, name="claim")
-
-
-def _register(group: typer.Typer, *commands: Command) -> None:
-    for command in commands:
-        group.command(command.__name__.rstrip("_").replace("_", "-"))(command)
-
-
-_register(app, run.demo, run.check, run.run, run.capture, run.import_, run.serve, run.recapture)
-_register(app, stored.merge, stored.audit, stored.label, stored.grade, stored.export, stored.score)
-_register(app, probe.probe, replay.explain, replay.replay, replay.causal, replay.resample)
-_register(app, stored.compare, report.report, report.show)
-_register(app, guard.assess, guard.refit, guard.guard, guard.memory_study, claims.pairs)
-_register(claim_app, claims.register, claims.test, claims.record, claims.ledger)
+_register(claim_app, (claims.register, claims.test, claims.record, claims.ledger))
+app.add_typer(claim_app, name="claim", rich_help_panel=list(JOBS)[-1])
 
 
 def _leave_uncollected() -> None:

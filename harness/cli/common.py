@@ -2,31 +2,30 @@
 
 import inspect
 import json
-import os
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from collections.abc import Callable
+from contextlib import nullcontext
 from enum import Enum
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TextIO, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from agents.errors import InfrastructureError, UserError
+from harness.cli.progress import progress, say
 from harness.common.records import bare_type, validated
 from harness.common.secrets import redacted
 from tasks.rows import read_toml
 
 Command = Callable[..., None]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout.")]
+VerboseFlag = Annotated[bool, typer.Option("--verbose", help="Print everything, with the full tables.")]
 ConfigOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML. Flags win over it.")]
 RunArgument = Annotated[Path, typer.Argument(help="A run's folder.")]
 OutOption = Annotated[Path, typer.Option(metavar="RUN", help="The run's folder: new, empty, or one to resume.")]
-LOG_INTERVAL_SECONDS = 10
 INTERRUPTED = 130
 
 
@@ -38,23 +37,28 @@ class Output(NamedTuple):
 
 
 def command(
-    counting: str = "", failed: Callable[[Any], object] = lambda result: False, resumes: str | None = None
+    counting: str = "",
+    failed: Callable[[Any], object] = lambda result: False,
+    resumes: str | None = None,
+    verbose: bool = False,
 ) -> Callable[[Callable], Command]:
     """Make a command of a function that returns what is to be printed. It exits 1 if that has `failed`.
 
-    It gets `--json`. A parameter `settings` becomes flags, and with `counting` a parameter `progress` is a bar.
+    It gets `--json`, and with `verbose` that flag. A parameter `settings` becomes flags, and with `counting` a
+    parameter `progress` is a bar.
     """
 
     def decorate(function: Callable[..., BaseModel | Output]) -> Command:
         @wraps(function)
-        def printing(as_json: bool, **arguments: Any) -> None:
+        def printing(as_json: bool, in_full: bool = False, **arguments: Any) -> None:
             with progress(counting) if counting else nullcontext() as update:
                 result = function(**arguments, **({"progress": update} if counting else {}))
-            print_result(result, as_json)
+            print_result(result, as_json, in_full)
             if failed(result):
                 raise typer.Exit(1)
 
-        _replace_parameter(printing, "progress", {"as_json": JsonFlag}, default=False)
+        flags = {"as_json": JsonFlag} | ({"in_full": VerboseFlag} if verbose else {})
+        _replace_parameter(printing, "progress", flags, default=False)
         record = printing.__annotations__.get("settings")
         return reporting_errors(with_settings(record, resumes)(printing) if record else printing)
 
@@ -129,42 +133,14 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
 
 
-def print_result(result: BaseModel | Output, as_json: bool) -> None:
-    """Print on stdout, as JSON or as text. A record's text is its own `str`."""
+def print_result(result: BaseModel | Output, as_json: bool, in_full: bool = False) -> None:
+    """Print on stdout, as JSON or as text. A record's text is its own `str`, and in full its `verbose`."""
     if isinstance(result, Output):
         say(json.dumps(result.json, indent=2) if as_json else printable(result.text), sys.stdout)
+    elif as_json:
+        say(result.model_dump_json(indent=2, ensure_ascii=True), sys.stdout)
     else:
-        say(result.model_dump_json(indent=2, ensure_ascii=True) if as_json else printable(str(result)), sys.stdout)
-
-
-def say(text: str, stream: TextIO) -> None:
-    """A reader that has had enough, as `head` does, is no error and stops no work."""
-    try:
-        print(text, file=stream, flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
-@contextmanager
-def progress(description: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield `update(done, total)`: a bar on a terminal's stderr, and a line every few seconds in a log."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
-
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
-    # Whatever a user's task or label prints must not break the JSON on stdout.
-    with redirect_stdout(sys.stderr), Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-        task, logged = bar.add_task(description, total=None), time.monotonic()
-
-        def update(done: int, total: int) -> None:
-            nonlocal logged
-            bar.update(task, completed=done, total=total)
-            if not console.is_terminal and (done == total or time.monotonic() - logged > LOG_INTERVAL_SECONDS):
-                logged = time.monotonic()
-                say(f"{description}: {done}/{total}", sys.stderr)
-
-        yield update
+        say(printable(str(getattr(result, "verbose", result) if in_full else result)), sys.stdout)
 
 
 def reporting_errors(command: Command) -> Command:

@@ -9,7 +9,8 @@ from pydantic import BaseModel
 
 import harness
 from agents.errors import UserError
-from harness.cli.common import Output, command, say
+from harness.cli.common import Output, command
+from harness.cli.progress import say
 from harness.common.arguments import Progress
 from harness.engine.settings import WeightSettings
 from harness.studies.settings import AssessSettings, GuardSettings, MemoryStudySettings
@@ -58,7 +59,7 @@ def refit(
     return Output(cards, "\n".join(f"{name}: {card['verdict']}. {card['reason']}" for name, card in cards.items()))
 
 
-@command()
+@command(verbose=True)
 def guard(
     probes: Probes,
     settings: GuardSettings,
@@ -71,7 +72,7 @@ def guard(
     return harness.tune_guard(probes, run, out, settings)
 
 
-@command("Prompts", resumes="pool")
+@command("Prompts", resumes="pool", verbose=True)
 def memory_study(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The study's folder: new, empty, or one to resume.")],
     settings: MemoryStudySettings,

@@ -9,7 +9,8 @@ import typer
 import harness
 import probing
 from agents.errors import UserError
-from harness.cli.common import JsonFlag, print_result, progress, reporting_errors, say, with_settings
+from harness.cli.common import JsonFlag, VerboseFlag, print_result, reporting_errors, with_settings
+from harness.cli.progress import progress, say
 from probing.settings import ProbeSettings
 
 
@@ -23,6 +24,7 @@ def probe(
         Path | None, typer.Option("--evaluate", metavar="PROBE", help="Score this saved probe, and train none.")
     ] = None,
     as_json: JsonFlag = False,
+    in_full: VerboseFlag = False,
 ) -> None:
     """Probe every layer and position for a label, with controls, and give a verdict."""
     if saved:
@@ -41,7 +43,7 @@ def probe(
     with progress("Sites and permutations") as update:
         report = probing.analyse(dataset, settings, update)
     # Printed first, so that a folder that cannot be written does not cost the analysis.
-    print_result(report, as_json)
+    print_result(report, as_json, in_full)
     if out:
         trained = harness.save_probe(dataset, report, datasets, out)
         say(f"Saved the probe ({report.verdict}) in {out}", sys.stderr)

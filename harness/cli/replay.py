@@ -14,7 +14,7 @@ from harness.steering.causal.settings import CausalSettings
 from harness.steering.explain.settings import ExplainSettings
 
 
-@command("Arms", failed=has_errors, resumes=".")
+@command("Arms", failed=has_errors, resumes=".", verbose=True)
 def replay(run: RunArgument, out: OutOption, settings: ReplaySettings, progress: Progress) -> BaseModel:
     """Fork a run's traces, steer them, and store the arms as a run.
 
@@ -23,7 +23,7 @@ def replay(run: RunArgument, out: OutOption, settings: ReplaySettings, progress:
     return harness.replay_run(run, out, settings, progress=progress)
 
 
-@command("Arms", resumes="replay")
+@command("Arms", resumes="replay", verbose=True)
 def causal(
     run: RunArgument,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the result and its sweep. The same command resumes.")],

@@ -24,7 +24,7 @@ def report(
     return harness.write_report(results, out, settings)
 
 
-@command()
+@command(verbose=True)
 def show(
     run: RunArgument,
     trace: Annotated[str | None, typer.Argument(help="A trace's id or its start, or an instance's id.")] = None,

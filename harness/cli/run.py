@@ -10,7 +10,8 @@ import typer
 from pydantic import BaseModel
 
 import harness
-from harness.cli.common import OutOption, RunArgument, command, has_errors, say
+from harness.cli.common import OutOption, RunArgument, command, has_errors
+from harness.cli.progress import say
 from harness.collect.settings import CheckSettings, RecaptureSettings
 from harness.common.arguments import Progress
 from harness.runs.settings import CaptureSettings, ImportSettings, RunSettings, ServeSettings
@@ -32,7 +33,7 @@ def check(
         return harness.check_run(name, settings, out)
 
 
-@command("Traces", failed=has_errors, resumes=".")
+@command("Traces", failed=has_errors, resumes=".", verbose=True)
 def run(
     name: TaskArgument,
     out: OutOption,
@@ -46,7 +47,7 @@ def run(
     return harness.run_task(name, out, settings, progress)
 
 
-@command("Prompts", failed=has_errors, resumes=".")
+@command("Prompts", failed=has_errors, resumes=".", verbose=True)
 def capture(
     prompts: Annotated[
         list[Path], typer.Argument(help="Rows of a prompt or messages, and maybe a label: JSON(L), CSV, parquet.")
@@ -65,7 +66,7 @@ def demo(progress: Progress, out: OutOption = Path("runs/demo")) -> BaseModel:
     return harness.run_demo(out, progress=progress)
 
 
-@command("Traces", failed=has_errors, resumes=".")
+@command("Traces", failed=has_errors, resumes=".", verbose=True)
 def import_(
     sources: Annotated[list[Path], typer.Argument(help="Files or folders: ATIF, mini-swe-agent or chat messages.")],
     out: OutOption,
@@ -76,7 +77,7 @@ def import_(
     return harness.import_traces(sources, out, settings, progress)
 
 
-@command(resumes=".")
+@command(resumes=".", verbose=True)
 def serve(out: OutOption, settings: ServeSettings) -> BaseModel:
     """Be the OpenAI-compatible endpoint of any agent scaffold, and store its conversations as a run.
 

@@ -21,7 +21,7 @@ def audit(run: RunArgument, settings: AuditSettings, progress: Progress) -> Base
     return harness.audit_run(run, settings, progress)
 
 
-@command("Labelling", failed=lambda result: hasattr(result, "judge") and has_errors(result))
+@command("Labelling", failed=lambda result: hasattr(result, "judge") and has_errors(result), verbose=True)
 def label(
     progress: Progress,
     run: RunArgument,
@@ -38,7 +38,7 @@ def label(
     return harness.judge_run(run, settings, progress) if settings.ask else harness.label_run(run, source, progress)
 
 
-@command("Reading")
+@command("Reading", verbose=True)
 def compare(
     first: Annotated[Path, typer.Argument(metavar="RUN_A")],
     second: Annotated[Path, typer.Argument(metavar="RUN_B")],
@@ -49,7 +49,7 @@ def compare(
     return harness.compare_runs(first, second, settings, progress)
 
 
-@command("Grading", failed=has_errors)
+@command("Grading", failed=has_errors, verbose=True)
 def grade(run: RunArgument, settings: GradeSettings, progress: Progress) -> BaseModel:
     """Grade a run's submissions again, without the model."""
     return harness.grade_run(run, settings, progress=progress)
@@ -77,7 +77,7 @@ def score(
     return Output(scores, "\n".join(f"{name:<13} {value:.4f}" for name, value in scores.items()))
 
 
-@command("Traces", failed=has_errors)
+@command("Traces", failed=has_errors, verbose=True)
 def merge(
     progress: Progress,
     shards: Annotated[list[Path], typer.Argument(help="Every run that one command made with --shard.")],

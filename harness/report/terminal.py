@@ -16,7 +16,15 @@ class ShownTrace(Record):
     judgements: dict[str, Judgement]
 
     def __str__(self) -> str:
-        stored, trace = self.stored, self.stored.trace
+        return self._text(_without_examples(self.stored))
+
+    @property
+    def verbose(self) -> str:
+        """With the prompt's worked examples."""
+        return self._text(self.stored)
+
+    def _text(self, stored: StoredTrace) -> str:
+        trace = stored.trace
         lines = [f"{stored.id}: {len(trace.turns)} turns, {len(trace.token_ids)} tokens, {trace.stop_reason.value}"]
         if arm := stored.replay:
             lines.append(f"Arm {arm.arm} at alpha {arm.alpha:+g} of {arm.parent_id}, from token {arm.fork.token_index}")
@@ -34,6 +42,18 @@ class ShownTrace(Record):
         for name, own in self.judgements.items():
             lines += titled(f"{name}: {own.judge}, asked {own.question!r}", own.rationale)
         return "\n".join([*lines, *(f"{name} = {json.dumps(value)}" for name, value in self.labels.items())])
+
+
+def _without_examples(stored: StoredTrace) -> StoredTrace:
+    """Replies before the first turn are worked examples, except in a plain prompt or a served conversation."""
+    messages = stored.trace.messages
+    answered = [place for place, message in enumerate(messages) if message["role"] in ("assistant", "tool")]
+    if not (answered and stored.trace.turns) or stored.served:
+        return stored
+    start, stop = int(messages[0]["role"] == "system"), answered[-1] + 1
+    folded = {"role": "worked examples", "content": f"{stop - start} messages, which --verbose shows"}
+    trace = stored.trace.model_copy(update={"messages": (*messages[:start], folded, *messages[stop:])})
+    return stored.model_copy(update={"trace": trace})
 
 
 def find_trace(run: Run, wanted: str) -> ShownTrace:

@@ -20,6 +20,7 @@ from harness.runs.store import Run
 from harness.runs.summary import ReplyCounts
 from probing.changes import environment_changes
 from probing.intervals import paired_interval
+from probing.report import wrapped
 
 NAMED_THOUGH_FREE = {"probe", "direction", "attempts", "limit"}
 INSTANCES_SHOWN = 3
@@ -47,12 +48,16 @@ class Difference(Record):
         interval = paired_interval(b - a, is_share)
         return cls(a=a.mean(), b=b.mean(), difference=(b - a).mean(), interval=interval, instances=len(shared))
 
+    @property
+    def is_clear(self) -> bool:
+        return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
+
     def __str__(self) -> str:
         if self.a is None or self.b is None:
             return "no instance has it in both runs"
         digits = 3 if max(abs(self.a), abs(self.b)) < 10 else 1
         low, high = self.interval or (0, 0)
-        interval = f"[{low:+.{digits}f}, {high:+.{digits}f}]{' *' * (low > 0 or high < 0)}" if self.interval else ""
+        interval = f"[{low:+.{digits}f}, {high:+.{digits}f}]{' *' * self.is_clear}" if self.interval else ""
         return f"{self.a:8.{digits}f} {self.b:8.{digits}f} {self.difference:+8.{digits}f}  {interval:<22}"
 
 
@@ -79,16 +84,36 @@ class Comparison(Record):
     """The file that was saved."""
 
     def __str__(self) -> str:
-        lines = [f"A: {self.a}", f"B: {self.b}", f"Paired on {self.instances} instances."]
+        rows = (self.labels | self.measures).items()
+        return self._text([name for name, row in rows if row.a == row.b and row.a in (0, 1)])
+
+    @property
+    def verbose(self) -> str:
+        """With the rows that are 0 throughout, or 1."""
+        return self._text([])
+
+    @property
+    def answer(self) -> str:
+        clear = {name: row.difference or 0 for name, row in (self.labels | self.measures).items() if row.is_clear}
+        ways = {way: [name for name in clear if (clear[name] > 0) == (way == "higher")] for way in ("higher", "lower")}
+        found = ", and ".join(f"{way} in {', '.join(names)}" for way, names in ways.items() if names)
+        return f"B is {found}." if found else "No label or measure is shown to differ between the runs."
+
+    def _text(self, constant: list[str]) -> str:
+        lines = [wrapped(self.answer), "", f"A: {self.a}", f"B: {self.b}", f"Paired on {self.instances} instances."]
         lines += [f"  {name}: {was!r:.80} in A, {now!r:.80} in B" for name, (was, now) in self.settings.items()]
         if self.changed_inputs:
             lines.append(f"  the data or the prompt of {self.changed_inputs} instances differs")
-        rows = {name: row for name, row in (self.labels | self.measures).items() if row.instances}
+        rows = {
+            name: row for name, row in (self.labels | self.measures).items() if row.instances and name not in constant
+        }
         width = max(map(len, rows), default=0)
         lines += ["", f"{'':<{width}} {'A':>8} {'B':>8} {'B - A':>8}  95% interval (* leaves out 0)"]
         for name, row in rows.items():
             fewer = f" on {row.instances} instances" * (row.instances < self.instances)
             lines.append(f"{name:<{width}} {row}{fewer}".rstrip())
+        if constant:
+            lines.append(wrapped(f"Constant in both runs: {', '.join(constant)}."))
         if unpaired := [name for name, row in self.labels.items() if not row.instances]:
             lines.append(f"No instance has these in both runs: {', '.join(unpaired)}.")
         for side, only, absent in zip("AB", (self.only_a, self.only_b), self.absent, strict=True):

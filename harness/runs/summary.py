@@ -13,6 +13,7 @@ from harness.runs.store import Run
 from harness.runs.stored import LabelValue, StoredTrace
 from harness.runs.timings import Throughput, read_throughput
 from harness.runs.unread import Unread
+from probing.report import wrapped
 from probing.settings import ROUNDING_LOSS
 
 
@@ -24,6 +25,8 @@ class LabelCounts(Record):
     true: int | None
     """None unless the label is boolean."""
     false: int | None
+    varies: bool = True
+    """Whether it has two different values."""
 
     @classmethod
     def of(cls, values: list[LabelValue | tuple[LabelValue, ...]], traces: int) -> Self:
@@ -38,7 +41,12 @@ class LabelCounts(Record):
             mean=fmean(known) if known else None,
             true=known.count(True) if boolean else None,
             false=known.count(False) if boolean else None,
+            varies=len(set(known)) > 1,
         )
+
+    @property
+    def only_value(self) -> str:
+        return f"{self.mean:g}" if self.true is None else str(bool(self.true)).lower()
 
     def __str__(self) -> str:
         mean = "-" if self.mean is None else f"{self.mean:.3f}"
@@ -142,6 +150,22 @@ class Summary(Record):
     """Those of the file of labels just read that are no labels."""
 
     def __str__(self) -> str:
+        varying = {name: counts for name, counts in self.labels.items() if counts.varies}
+        same = [
+            f"{name} = {counts.only_value}"
+            for name, counts in self.labels.items()
+            if counts.known and not counts.varies
+        ]
+        missing = [name for name, counts in self.labels.items() if not counts.known]
+        named = {"The same wherever known": same, "Missing throughout": missing}
+        return self._text(varying, [wrapped(f"{why}: {', '.join(names)}") for why, names in named.items() if names])
+
+    @property
+    def verbose(self) -> str:
+        """With a row for every label."""
+        return self._text(self.labels, [])
+
+    def _text(self, labels: dict[str, LabelCounts], other_labels: list[str]) -> str:
         kind = self.task or ("imported text" if self.retokenised else str(Kind.SERVED) if self.served else "prompts")
         source = f"{kind}{f' ({self.data})' if self.data else ''}"
         adapter = f" with {self.adapter}" if self.adapter else ""
@@ -153,8 +177,8 @@ class Summary(Record):
             lines.append(self.steering)
         if self.replies.total:
             lines.append(f"Replies: {self.replies}")
-        width = max(map(len, self.labels), default=0)
-        lines += [f"  {name:<{width}}  {counts}" for name, counts in self.labels.items()]
+        width = max(map(len, labels), default=0)
+        lines += [f"  {name:<{width}}  {counts}" for name, counts in labels.items()] + other_labels
         if self.unread_columns:
             lines.append(f"Columns that are no labels, and were left out: {', '.join(self.unread_columns)}")
         if self.gradings:

@@ -1,7 +1,7 @@
 """What a replay found: each dose beside its random controls, and how faithful the unsteered arms were."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from statistics import fmean
 
@@ -13,6 +13,7 @@ from harness.runs.store import Run
 from harness.runs.stored import Mismatch, StoredTrace
 from harness.runs.summary import error_lines, errors_of
 from harness.steering.measures import FLIPPED, BinaryLabel, measure
+from probing.report import aligned
 from probing.steering.doses import Comparison, Dose, Interval, base_rates, doses, extreme
 from probing.steering.stages import Share
 
@@ -79,6 +80,27 @@ class ReplaySummary(Record):
         return "".join(f"{share.traces} traces, {share.controlled} with random directions" for share in shares)
 
     def __str__(self) -> str:
+        return self._text(hidden=self._constant())
+
+    @property
+    def verbose(self) -> str:
+        """With the measures that no arm changed."""
+        return self._text(hidden=[])
+
+    def _text(self, hidden: list[str]) -> str:
+        unchanged = ["", f"No arm changed: {', '.join(hidden)}."] * bool(hidden)
+        return "\n".join([*self.overview, *self.tables(hidden), *unchanged, *error_lines(self.errors)])
+
+    def _constant(self) -> list[str]:
+        changed: dict[str, bool] = {}
+        for name, found in (item for dose in self.doses if dose.applied for item in shown_measures(dose).items()):
+            own = found.direction
+            changed[name] = changed.get(name, False) or any([own.mean, own.error, own.discordant, *found.random])
+        return [name for name, moved in changed.items() if not moved]
+
+    @property
+    def overview(self) -> list[str]:
+        """What was steered, and how far the arms can be trusted."""
         edit = f"alpha 1 is --{self.unit}" if self.unit in WHOLE_EDITS else f"alpha: {self.unit}"
         lines = [
             f"{self.run}: {self.traces} of {self.planned} arms of {self.parents} traces, to depth {self.depth}",
@@ -102,17 +124,15 @@ class ReplaySummary(Record):
             lines.append(
                 f"Target {named}: log-probability {self.target_logprob:.2f}; its controls {self.control_logprob:.2f}."
             )
-        if self.base_rates:
-            width = max(map(len, self.base_rates))
-            lines += [
-                "",
-                "unsteered",
-                *(f"  {name:<{width}}  {base.unsigned}" for name, base in self.base_rates.items()),
-            ]
-        lines += self.notes
+        return lines
+
+    def tables(self, hidden: Collection[str] = ()) -> list[str]:
+        """The unsteered rates, and each dose's effects."""
+        rates = [[f"  {name}", base.unsigned] for name, base in self.base_rates.items() if name not in hidden]
+        lines = ["", "unsteered", *aligned(rates, left=2)] * bool(rates) + self.notes
         for dose in self.doses:
-            lines += ["", *_dose_lines(dose, self.extent(dose.alpha))]
-        return "\n".join(lines + error_lines(self.errors))
+            lines += ["", *_dose_lines(dose, self.extent(dose.alpha), hidden)]
+        return lines
 
 
 def shown_measures(dose: Dose) -> dict[str, Comparison]:
@@ -125,7 +145,7 @@ def shown_measures(dose: Dose) -> dict[str, Comparison]:
     }
 
 
-def _dose_lines(dose: Dose, extent: str) -> list[str]:
+def _dose_lines(dose: Dose, extent: str, hidden: Collection[str]) -> list[str]:
     norms = dose.norms
     head = f"alpha {dose.alpha:+g}: " + (
         f"norm {norms.before:.4g} to {norms.after:.4g}, changed by {norms.change:.3g} of {norms.intended:.3g} intended"
@@ -135,9 +155,9 @@ def _dose_lines(dose: Dose, extent: str) -> list[str]:
     head += f"; {extent}" if extent else ""
     if not dose.applied:
         return [head, "  Rounding spoilt the change, so this dose shows nothing. Use --dtype float32."]
-    shown = shown_measures(dose)
+    shown = {name: compared for name, compared in shown_measures(dose).items() if name not in hidden}
     width = max(map(len, shown), default=0)
-    lines = [head, *(f"  {name:<{width}}  {c.direction!s:<26}{_random(c)}" for name, c in shown.items())]
+    lines = [head, *(f"  {name:<{width}}  {c.direction!s:<26}{c.random_range}" for name, c in shown.items())]
     if "relative" not in shown:
         return lines
     if split := [f"{word} {found['relative']}" for word, found in dose.by_label.items() if found]:
@@ -149,10 +169,6 @@ def _dose_lines(dose: Dose, extent: str) -> list[str]:
 
 def _is_overlong(stored: StoredTrace) -> bool:
     return stored.replay is not None and stored.replay.stopped_by == "max_reply_tokens"
-
-
-def _random(compared: Comparison) -> str:
-    return f"random {min(compared.random):+.2f} to {max(compared.random):+.2f}" if compared.random else "random unknown"
 
 
 def summarize_replay(

@@ -49,9 +49,8 @@ class Swing(Record):
 
     def __str__(self) -> str:
         low, high = self.alphas
-        return (
-            f"alpha {low:+g} to {high:+g}: {self.effect.direction} on {self.traces} traces, {MEANINGS[self.standing]}"
-        )
+        found = f"{self.effect.direction} on {self.traces} traces ({self.effect.random_range})"
+        return f"alpha {low:+g} to {high:+g}: {found}, {MEANINGS[self.standing]}"
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,10 @@ class Comparison(Record):
     random: tuple[float, ...]
     """The mean of each random direction."""
 
+    @property
+    def random_range(self) -> str:
+        return f"random {min(self.random):+.2f} to {max(self.random):+.2f}" if self.random else "random unknown"
+
 
 class Norms(Record):
     before: float

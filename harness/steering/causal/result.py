@@ -1,15 +1,15 @@
 """The result of `causal`, as it is printed and saved."""
 
 from pathlib import Path
-from textwrap import fill
 from typing import Any, Literal, Self
 
 from agents.trace import Position, Record
 from harness.common.records import read_record
+from harness.runs.summary import error_lines
 from harness.steering.measures import OUTCOME
 from harness.steering.summary import ReplaySummary
 from harness.steering.targets import is_markup
-from probing.report import Best
+from probing.report import Best, wrapped
 from probing.steering.contrasts import Swing
 from probing.steering.doses import Interval, extreme
 from probing.steering.levers import CausalVerdict
@@ -120,7 +120,13 @@ class CausalResult(Record):
                 f"{best.sparse_k} random dimensions {best.random_auroc:.3f}: a gap of {best.gap:+.3f}, against a bar "
                 "of +0.10."
             )
-        verdict = fill(" ".join([self.reason, *self.notes]), 120)
-        swings = "".join(f"\n  {swing}" for swing in self.swings)
-        swings = swings and f"Swings of {self.label if self.outcome_measured else 'the target'}:{swings}\n\n"
-        return f"{random_k}\n\n{self.sweep}\n\n{swings}Verdict: {self.verdict}\n{verdict}"
+        lines = [wrapped(" ".join([f"Verdict: {self.verdict}.", self.reason, *self.notes])), ""]
+        if self.swings:
+            lines += [f"Swings of {self.label if self.outcome_measured else 'the target'}:"]
+            lines += [*(f"  {swing}" for swing in self.swings), ""]
+        return "\n".join([*lines, wrapped(random_k), *self.sweep.overview, *error_lines(self.sweep.errors)])
+
+    @property
+    def verbose(self) -> str:
+        """With every measure at every dose."""
+        return "\n".join([str(self), *self.sweep.tables()])

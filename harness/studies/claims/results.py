@@ -44,10 +44,10 @@ class ClaimResult(Measured):
         verdict = f"PASSED at level {self.level}. Card: {self.card}" if self.passed else "FAILED. No card is written."
         return "\n".join(
             [
+                verdict,
                 f"{self.claim.name} on {self.provenance.model} ({self.provenance.environment['dtype']})",
                 f"baseline margin {found.baseline}, accuracy {found.accuracy:.3f}, on {len(found.groups)} pairs "
                 f"({self.provenance.scored})",
                 *map(str, self.checks),
-                verdict,
             ]
         )

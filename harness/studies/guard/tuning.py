@@ -35,27 +35,32 @@ class Tuning(Record):
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        policy, lines = self.policy, []
+        policy, lines = self.policy, [self._outcome(self.savings)] if self.savings else []
+        lines.append(str(self.promise or "It promises nothing about the successes that it stops."))
+        thresholds = f"skip below {policy.skip_below:.3g}, escalate below {policy.escalate_below:.3g}"
+        return "\n".join([*lines, f"{policy.probes[0]} decides: {thresholds}.", *(f"Note: {n}." for n in self.notes)])
+
+    @property
+    def verbose(self) -> str:
+        """With what other thresholds would save and lose."""
+        lines = [str(self)]
         if self.savings:
             lines += [
+                "",
                 f"Stopping {self.traces} traces of {self.run} at their first held-out score below a threshold",
                 "threshold  tokens saved  successes lost      stopped that fail      kept that succeed",
             ]
             for threshold, p in sorted({p.threshold: p for p in (*self.curve[::10], self.savings)}.items()):
                 shares = f"{p.tokens_saved:13.1%} {p.successes_lost:15.1%}"
                 lines.append(f"{threshold:9.3f} {shares} {p.stopped_failures!s:>22} {p.kept_successes!s:>22}")
-        thresholds = f"skip below {policy.skip_below:.3g}, escalate below {policy.escalate_below:.3g}"
-        lines.append(f"{policy.probes[0]} decides: {thresholds}.")
-        lines.append(str(self.promise or "It promises nothing about the successes that it stops."))
-        lines += [self._outcome(self.savings)] if self.savings else []
-        return "\n".join([*lines, *(f"Note: {note}." for note in self.notes)])
+        return "\n".join(lines)
 
     def _outcome(self, savings: Savings) -> str:
         (low, high), lost = savings.tokens_saved_interval, savings.stopped_successes
         # Tuning chose how many are lost, so that count estimates nothing.
         share = "" if self.tuned else f": {savings.successes_lost:.1%} [{lost.low:.1%}, {lost.high:.1%}]"
         return (
-            f"{'Tuned' if self.tuned else 'Tried unchanged'} on this run, it saves {savings.tokens_saved:.1%} "
+            f"{'Tuned' if self.tuned else 'Tried unchanged'} on this run, the guard saves {savings.tokens_saved:.1%} "
             f"[{low:.1%}, {high:.1%}] of the generated tokens, and loses {lost.hits} of {lost.of} successes{share}."
         )
 

@@ -82,6 +82,8 @@ class MemoryStudy(Record):
 
     def __str__(self) -> str:
         lines = [
+            f"Verdict of the study, on {self.label}: {self.verdict}",
+            "",
             f"{self.model} on {self.data or HUB_DATASET}: {self.memories} memories from a pool of "
             f"{self.pool_questions}, {self.test_questions} x {len(self.conditions)} prompts",
             "",
@@ -99,9 +101,16 @@ class MemoryStudy(Record):
             lines.append(f"ensemble-gated had no probes, and took the memories' error rate as every risk. {why}")
         for report in self.risks.probes:
             lines.append(f"Gate probe: {report.verdict}. {report.reason}")
-        for label, probed in self.probes.items():
-            lines += ["", f"Probes of {label} across conditions", str(probed)]
-        return "\n".join([*lines, "", f"Verdict of the study, on {self.label}: {self.verdict}"])
+        return "\n".join(lines + self._probed(self.label))
+
+    @property
+    def verbose(self) -> str:
+        """With the probes of the other labels."""
+        others = (line for label in self.probes if label != self.label for line in self._probed(label))
+        return "\n".join([str(self), *others])
+
+    def _probed(self, label: str) -> list[str]:
+        return ["", f"Probes of {label} across conditions", str(self.probes[label])] if label in self.probes else []
 
 
 def _mean(labels: Mapping[str, LabelCounts], name: str) -> str:

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.common import print_result, progress, reporting_errors, with_settings
+from harness.cli.common import print_result, reporting_errors, with_settings
+from harness.cli.progress import progress
 from harness.studies.claims.attempt import attempt_claim
 from harness.studies.claims.registry import register_claim
 from harness.studies.settings import ClaimSettings
