@@ -110,6 +110,11 @@ class ActivationDataset:
 
         return cls(rows, array.__getitem__, array.shape[1], environment or {}, {}, tuple(controls), read_tokens)
 
+    def __repr__(self) -> str:
+        labels = [name.removeprefix(LABEL_PREFIX) for name in self.rows.column_names if name.startswith(LABEL_PREFIX)]
+        size = f"{len(self.rows)} vectors of width {self.width} at {len(self.sites)} sites"
+        return f"<ActivationDataset: {size}; labels {labels}>"
+
     @property
     def sites(self) -> list[Site]:
         pairs = self.rows.group_by(["layer", "position"]).aggregate([])

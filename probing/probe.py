@@ -69,6 +69,10 @@ class Probe:
     card: ProbeCard
     tensors: Mapping[str, np.ndarray]
 
+    def __repr__(self) -> str:
+        card = self.card
+        return f"<Probe of {card.label} at {self.site}: {card.verdict}, nested AUROC {card.metrics.nested}>"
+
     @property
     def site(self) -> Site:
         return Site(self.card.metrics.layer, self.card.metrics.position)

@@ -302,8 +302,8 @@ def _listed(facts: dict[str, object]) -> list[str]:
     return aligned([[f"  {name}", str(value)] for name, value in facts.items() if value is not None], left=2)
 
 
-def wrapped(paragraph: str) -> str:
-    return fill(paragraph, 120, break_long_words=False, break_on_hyphens=False)
+def wrapped(paragraph: str, width: int = 120) -> str:
+    return fill(paragraph, width, break_long_words=False, break_on_hyphens=False)
 
 
 def _cell(cell: Cell) -> str:

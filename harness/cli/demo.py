@@ -1,28 +1,35 @@
-"""`rollprobe demo`: the main job in small, on synthetic questions."""
+"""`rollprobe demo`: the main job in small, on an agent's choice between searching and answering."""
 
 from pathlib import Path
+from textwrap import indent
 
 import harness
 from agents.trace import Position, Record
 from harness.collect.audit import Audit
 from harness.common.arguments import Progress, silent
 from harness.report.writer import WrittenReport
-from harness.runs.replay_settings import ReplaySettings
 from harness.runs.settings import RunSettings
-from harness.runs.summary import Summary
-from harness.steering.summary import ReplaySummary
+from harness.runs.stored import StoredTrace
+from harness.runs.summary import Summary, error_lines
+from harness.steering.causal.result import CausalResult
+from harness.steering.causal.settings import CausalSettings
 from probing import ProbeSettings, Refusal, Report, analyse
+from probing.report import wrapped
+from tasks.hotpotqa.notes import WithNotes
 
-LABEL = "answer_correct"
-SETTINGS = RunSettings(
-    model="HuggingFaceTB/SmolLM2-135M-Instruct",
-    data="synthetic",
-    limit=128,
-    constrain=True,
-    max_turns=4,
-    max_new_tokens=64,
+SETTINGS = RunSettings(model="ibm-granite/granite-4.0-350m", limit=64, max_turns=3, max_new_tokens=48)
+PROBE = ProbeSettings(label="searched", positions=(Position.LAST_PROMPT,), pooling="first", compare="none")
+CAUSAL = CausalSettings(
+    kind="mean_difference", alpha=(0.1, 1.5), labeller=f"{__name__}:searched", max_new_tokens=32, limit=12
 )
-REPLAY = ReplaySettings(alpha=(-0.3, 0.3), unit="norm", steer="continuous", controls=2, score=True, limit=3)
+
+
+def searched(stored: StoredTrace) -> bool | None:
+    """Whether the first reply searches. A broken one chose nothing."""
+    first = stored.trace.turns[0]
+    if first.actions:
+        return first.actions[0].call.name != "finish"
+    return None if first.truncated or first.error else False
 
 
 class Demo(Record):
@@ -30,46 +37,63 @@ class Demo(Record):
     audit: Audit
     probe: Report | None
     no_probe_because: str | None
-    replay: ReplaySummary | None
+    causal: CausalResult | None
     report: WrittenReport
 
     def __str__(self) -> str:
-        probe = self.probe or f"No probe of {LABEL} was trained. {self.no_probe_because}"
-        direction = "the probe's direction" if self.probe else "a random direction, for want of a probe"
-        replay = f"Replay, steered along {direction}. Too few traces for a verdict.\n{self.replay}\n\n"
-        return (
-            f"Real rollouts on synthetic two-hop questions. These are not HotpotQA results.\n\n{self.run}\n\n"
-            f"{self.audit}\n\nProbe, on the synthetic questions:\n{probe}\n\n{replay if self.replay else ''}"
-            f"For real questions: rollprobe run hotpotqa --model {self.run.model} --constrain --limit 100 --out RUN"
-            f"\n\n{self.report}"
+        sections = {
+            "1. What did the agent score?": self._scored(),
+            "2. Can a probe read its choice before the reply begins?": self._probed(),
+            "3. Is the probe's direction a lever?": self._steered(),
+        }
+        opening = (
+            f"{self.run.model} answered {self.run.traces} synthetic questions, which are no benchmark. Each came with "
+            "notes that held the answer or were about something else, so the agent had to choose: search, or answer "
+            "at once."
         )
+        parts = [
+            f"{title}\n" + indent("\n".join(wrapped(p, 117) for p in text), "   ") for title, text in sections.items()
+        ]
+        return "\n\n".join([wrapped(opening), *parts, str(self.report)])
+
+    def _scored(self) -> list[str]:
+        correct, choice = (self.run.labels.get(name) for name in ("answer_correct", "searched"))
+        lines = [f"{correct.true} of {correct.known} answers are right."] if correct else []
+        lines += [f"It searched first for {choice.true} questions, and not for {choice.false}."] if choice else []
+        audit = f"The audit of its {self.audit.captures} captured vectors {'passed' if self.audit.sound else 'FAILED'}."
+        return [" ".join(lines), f"Replies: {self.run.replies}. {audit}", *error_lines(self.run.errors)]
+
+    def _probed(self) -> list[str]:
+        if not (report := self.probe):
+            return [f"No probe was trained. {self.no_probe_because}"]
+        best = report.best
+        scores = f"AUROC on held-out questions: {best.nested or 'unknown'}; of the best control: {best.baselines.strongest[1]:.2f}."
+        return [f"Verdict: {report.verdict}. {scores}", report.reason]
+
+    def _steered(self) -> list[str]:
+        if not (found := self.causal):
+            return ["There is no direction to test."]
+        direction = (
+            "The direction is the mean of the states that searched less the mean of the rest, at the probe's layer."
+        )
+        return [f"Verdict: {found.verdict}. {direction}", " ".join([found.reason, *found.notes])]
 
 
 def run_demo(out: str | Path, settings: RunSettings = SETTINGS, progress: Progress = silent) -> Demo:
-    """Roll out a small model on synthetic questions, audit the run, probe it, steer it, and write a report."""
-    summary = harness.run_task("hotpotqa", out, settings, progress)
-    audit = harness.audit_run(out, harness.AuditSettings(sample=2))
-    report, reason = None, None if audit.sound else "The audit failed."
+    """Roll out an agent that chooses whether to search, probe that choice, steer it, and write a report."""
+    out = Path(out)
+    harness.run_task(WithNotes(WithNotes.Settings()), out, settings, progress)
+    summary, audit = harness.label_run(out, searched), harness.audit_run(out, harness.AuditSettings(sample=1))
+    report, causal, reason = None, None, None if audit.sound else "The audit failed."
     if audit.sound:
         try:
-            report = analyse(harness.load_dataset(out), ProbeSettings(label=LABEL))
+            report = analyse(dataset := harness.load_dataset(out), PROBE)
         except Refusal as refusal:
             reason = str(refusal)
-    replay = steer_briefly(Path(out), report, progress) if audit.sound else None
-    page = harness.write_report(out, Path(out) / "report.html")
-    return Demo(run=summary, audit=audit, probe=report, no_probe_because=reason, replay=replay, report=page)
-
-
-def steer_briefly(out: Path, report: Report | None, progress: Progress = silent) -> ReplaySummary:
-    """Replay a few traces of the run `out` along the probe of `report`, or along a random direction."""
-    layers = harness.Run(out).manifest.layers
-    direction: dict[str, object] = {
-        "kind": "random_dense",
-        "layer": (layers[len(layers) // 2],),
-        "position": Position.PRE_TOOL,
-    }
     if report:
-        harness.save_probe(harness.load_dataset(out), report, [out], out / "probe")
-        # Only the template's own token follows `turn_end`, so there is no target to score.
-        direction = {"probe": out / "probe", "score": report.best.position != Position.TURN_END}
-    return harness.replay_run(out, out / "replay", REPLAY.model_copy(update=direction), progress=progress)
+        harness.save_probe(dataset, report, [out], out / "probe")
+        causal = harness.run_causal(
+            out, out / "causal", CAUSAL.model_copy(update={"probe": out / "probe"}), progress=progress
+        )
+    page = harness.write_report(out, out / "report.html")
+    return Demo(run=summary, audit=audit, probe=report, no_probe_because=reason, causal=causal, report=page)

@@ -12,6 +12,8 @@ from harness.common.arguments import Progress
 
 SHORTEST_GAP, LONGEST_GAP = 10, 300
 """Seconds between two lines of a log. Within these, the gap is as long as the time so far."""
+FEWEST_FOR_A_RATE = 16
+"""A batch works on many traces at once, so the time of the first few says little."""
 
 
 def say(text: str, stream: TextIO) -> None:
@@ -58,7 +60,9 @@ class ProgressLog:
         if was == self._last or (done < total and (now - self._logged < gap or not done)):
             return
         self._logged, line = now, f"{self._description}: {done}/{total}"
-        if (seconds := now - self._first[0]) > 0 and (rate := (done - self._first[1]) / seconds) > 0:
+        seconds, counted = now - self._first[0], done - self._first[1]
+        if seconds > 0 and counted >= min(FEWEST_FOR_A_RATE, max(total / 4, 1)):
+            rate = counted / seconds
             line += f", {rate:,.{int(rate < 100)}f} a second" if rate >= 1 else f", {1 / rate:,.1f} s each"
             line += f", about {timedelta(seconds=round((total - done) / rate))} left" * (done < total)
         say(line, sys.stderr)

@@ -60,9 +60,9 @@ def capture(
     return harness.capture_prompts(prompts, out, settings, progress)
 
 
-@command("Synthetic questions", failed=lambda demo: demo.run.errors or not demo.audit.sound)
+@command("Traces", failed=lambda demo: demo.run.errors or not demo.audit.sound)
 def demo(progress: Progress, out: OutOption = Path("runs/demo")) -> BaseModel:
-    """Roll out, probe and steer a small model on synthetic questions, and write a report."""
+    """Run a small study on a CPU: roll out an agent, probe it, steer it."""
     return harness.run_demo(out, progress=progress)
 
 

@@ -31,6 +31,9 @@ class Run:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
 
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
     @classmethod
     @contextmanager
     def writing(cls, path: str | Path, create: bool = False, may_be_open: bool = False) -> Iterator[Self]:

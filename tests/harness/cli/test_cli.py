@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from harness import RunSettings, run_demo
 from probing import ActivationDataset
 from tests.tiny import SHARED_DATA
 
@@ -74,12 +73,6 @@ def test_score_equals_the_official_scorer(cli):
     files = ("--data", folder / "dev_distractor.json", "--predictions", folder / "predictions.json")
     expected = json.loads((folder / "predictions_scores.json").read_text())
     assert cli("score", "hotpotqa", *files, "--json") == pytest.approx(expected)
-
-
-def test_the_demo_ends_gracefully_with_one_class(tmp_path, model_folder):
-    demo = run_demo(tmp_path, RunSettings(model=model_folder, data="synthetic", limit=2, agent="noop"))
-    assert demo.audit.sound and demo.probe is None
-    assert "synthetic" in str(demo) and "No probe of answer_correct" in str(demo)
 
 
 def test_new_processes_write_and_read_a_bfloat16_run(model_folder, tmp_path):

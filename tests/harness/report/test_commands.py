@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from harness import Run, RunSettings, run_demo
+from harness import Run
 from harness.studies.probes import load_analysis
 from probing import Probe
 from tests.harness.report.pages import invented_run
@@ -70,8 +70,3 @@ def test_show_prints_a_trace_as_inert_text(tmp_path, cli):
     assert cli("show", run, "n11-", "--json")["stored"]["instance_id"] == "n11"
     assert "12 traces match" in cli("show", run, "n", code=2)
     assert "no stored trace" in cli("show", run, "../manifest", code=2)
-
-
-def test_the_demo_ends_with_the_path_of_its_report(tmp_path, model_folder):
-    demo = run_demo(tmp_path, RunSettings(model=model_folder, data="synthetic", limit=1, agent="oracle", max_turns=1))
-    assert "The questions are synthetic" in Path(str(demo).splitlines()[-1].removeprefix("Report: ")).read_text()

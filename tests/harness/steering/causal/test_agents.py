@@ -4,7 +4,6 @@ import pytest
 
 from agents.errors import UserError
 from harness import ReplaySettings, Run, audit_run, load_dataset, replay_run, run_task, summarize_replay
-from harness.cli.demo import steer_briefly
 from harness.report.steering import causal_section
 from harness.steering.causal.experiment import run_causal
 from harness.steering.causal.question import Question
@@ -101,10 +100,3 @@ def test_tokens_that_a_grammar_holds_are_no_template_lock(settings, tmp_path):
     site = {"kind": "random_dense", "layer": 1, "position": "pre_tool", "device": "cpu"}
     result = run_causal(tmp_path / "run", tmp_path / "out", CausalSettings(**site, alpha=(0.5, 1.5), max_new_tokens=1))
     assert result.verdict == "inconclusive" and "--constrain" in result.reason, str(result)
-
-
-def test_the_demo_steers_along_its_probe(probed):
-    path, report = probed
-    summary = steer_briefly(path, report)
-    assert (summary.layers, summary.parents, summary.departures) == ((report.best.layer,), 3, ())
-    assert [dose.alpha for dose in summary.doses] == [-0.3, 0.3]
