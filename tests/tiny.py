@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CASE_FILES = Path(__file__).parent / "fixtures" / "files"
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 DENSE = {

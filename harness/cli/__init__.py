@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import sys
 
@@ -48,6 +49,8 @@ def main() -> None:
     # load and once more at exit, would take two fifths of a short command's time.
     gc.set_threshold(50_000)
     atexit.register(_leave_uncollected)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name from a user's file may not fit the locale.
     try:
         app()
     except SystemExit as end:

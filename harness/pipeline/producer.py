@@ -17,6 +17,7 @@ from agents.errors import UserError
 from harness.common.arguments import Progress
 from harness.common.concurrency import on_interrupt, write
 from harness.engine.loaded_model import check_same_model
+from harness.pipeline.dates import check_one_date
 from harness.pipeline.grading import Grading, grade_stored, ungraded
 from harness.pipeline.retries import failing_one_trace, process
 from harness.pipeline.work import ModelInfo, Produced, SharedModel, Work, WorkerPool, local_worker
@@ -96,6 +97,7 @@ def fill_run[Order](run: Run, producer: Producer[Order], progress: Progress, loa
         with start_workers(work, producer.settings, load) as workers:
             manifest = producer.admit(to_make, workers)
             run.check_resumable(manifest)
+            check_one_date(run, manifest.settings, workers)
             update_manifest(run, manifest)
             _set_aside(run, [id for id in run.ids() if id not in whole], "traces", "activations", "labels")
             ids = [id for id in to_make if id in manifest.plan] + to_grade

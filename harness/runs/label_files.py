@@ -18,6 +18,8 @@ MISSING = ("", "na", "n/a", "#n/a", "<na>", "null", "none")
 WORDS = {"true": True, "yes": True, "false": False, "no": False} | dict.fromkeys(MISSING)
 _INDEX = re.compile(r"unnamed: ?[\d.]+|__index_level_\d+__|\s*", re.IGNORECASE)
 """How the row numbers of a pandas table are saved. They would pass for a numeric label."""
+_NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d\s?%?\s*")
+"""Also those that `float` refuses, such as 0,25."""
 _REMARKS = re.compile(r"(remark|note|comment)s?")
 
 
@@ -30,7 +32,7 @@ def label_value(label: Any) -> bool | float | None:
     except (TypeError, ValueError, OverflowError):
         number = math.inf
     if math.isinf(number):
-        raise ValueError("a label is true/false, yes/no, a number, or empty")
+        raise ValueError("a label is true/false, yes/no, a number such as 0.25, or empty")
     return None if math.isnan(number) else bool(number) if number in (0, 1) else number
 
 
@@ -148,6 +150,8 @@ def _why_no_label(name: str, values: list[Any]) -> str | None:
         try:
             labels += written_label(name, value) is not None
         except UserError:
+            if _NUMBER.fullmatch(str(value)):
+                return None
             texts.append(value)
     if len(texts) > labels or (texts and _REMARKS.fullmatch(label_name(name))):
         return f"text, such as {texts[0]!r:.40}"

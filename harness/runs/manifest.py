@@ -244,6 +244,7 @@ class RunRequest(Record):
         # The environment's hashes stand for the model, and the plan's for what a pinned setting gave.
         alike = {"model", "revision", "adapter", *(f"task.{name}" for name in (*other.pinned, *self.pinned))}
         alike |= {f"task.{name}" for name in self.contents if self._only_moved(name, other)}
+        alike |= {"date"} & other.unwritten()  # Only its tokens tell, once a tokenizer is loaded.
         resolved = {"dtype": other.environment["dtype"], "layers": list(other.layers)}
         # In a replay these two are the parent's, and its own are in its environment.
         alike |= {name for name, value in resolved.items() if own[name] in (None, value) or self.forks}

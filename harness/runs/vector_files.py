@@ -46,8 +46,10 @@ def _read(path: Path, head: bytes) -> tuple[np.ndarray, Mapping[str, str]]:
         return _from_safetensors(path)
     if head.startswith(b"\x93NUMPY") or (head.startswith(b"PK") and _is_npz(path)):
         return _from_numpy(path), {}
-    if head.startswith((b"PK", b"\x80")):
+    if head.startswith(b"PK"):
         return _from_torch(path), {}
+    if head.startswith(b"\x80"):  # A bare pickle, as torch wrote before 1.6.
+        raise _pickled(path)
     if head.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, and not the file itself; run `git lfs pull`")
     raise UserError(f"{path} is {'not a safetensors, .npy or .pt file' if head else 'empty'}")

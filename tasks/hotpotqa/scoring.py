@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 from agents.errors import UserError
+from tasks.hotpotqa.library import title_key
 from tasks.hotpotqa.questions import Fact, Question
 from tasks.rows import read_document, read_rows
 
@@ -80,6 +81,11 @@ def score_question(question: Question, answer: str | None, facts: Collection[Fac
     }
 
 
+def _misspelt(question: Question, cited: Collection[Fact]) -> list[str]:
+    titles = {title for title, _ in question.supporting_facts}
+    return [title for title, _ in cited if title not in titles and title_key(title) in map(title_key, titles)]
+
+
 def score_predictions(data: str | Path, predictions: str | Path) -> dict[str, float]:
     """Score a predictions file as the official scorer does: the mean over every question in the file `data`.
 
@@ -95,6 +101,13 @@ def score_predictions(data: str | Path, predictions: str | Path) -> dict[str, fl
     keys, warn = list(scores[0]), getLogger(__name__).warning
     if absent := sum(row.id not in given.answer for row in questions):
         warn("%d of the %d questions in %s have no predicted answer, and score 0", absent, len(questions), data)
+    if misspelt := [title for row in questions for title in _misspelt(row, given.sp.get(row.id, ()))]:
+        warn(
+            "%d cited titles, such as %r, differ from the data's only in letter case, spaces or entities. "
+            "The official scorer counts them as wrong, and so does this one",
+            len(misspelt),
+            misspelt[0],
+        )
     if bare := sum(not row.supporting_facts for row in questions):
         warn("%d questions in %s have no supporting facts, so only answers are scored", bare, data)
         keys = [key for key in keys if not key.startswith(("sp_", "joint_"))]

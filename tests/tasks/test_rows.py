@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pyarrow as pa
@@ -103,3 +104,13 @@ def test_toml_is_read_as_saved_and_within_limits(tmp_path, content, message):
 def test_nan_is_an_empty_cell(tmp_path):
     [row] = read_rows(write(tmp_path, "a.json", '{"id": "a", "label": true, "group": NaN}'), Row)
     assert row.group is None
+
+
+@pytest.mark.parametrize("cell", ['say "a"', '"a" b', "a\nb", "def f():\n\treturn 1", "a\tb"])
+@pytest.mark.parametrize("columns", [["id", "label"], ["label", "id"]])
+def test_a_tsv_from_a_writer_that_quotes_keeps_its_cells(tmp_path, cell, columns):
+    with (tmp_path / "a.tsv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, columns, delimiter="\t")
+        writer.writeheader()
+        writer.writerow({"id": cell, "label": 1})
+    assert read_rows(tmp_path / "a.tsv", Row) == [Row(id=cell, label=True)]

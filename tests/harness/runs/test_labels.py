@@ -100,9 +100,23 @@ def test_labels_come_from_files_as_people_save_them(run_path, tmp_path, cli, no_
         ("instance_id,correct\na/b,1", "already has the label correct"),
         ("name,mine\na/b,1", "needs an `id`"),
         ("instance_id,group\na/b,g", "has no labels"),
+        ("instance_id,mine\na/b,pass", "only `mine` (text, such as 'pass')"),
+        ("instance_id;mine;score\na/b;1;0,25", "score = '0,25'"),
+        ("My review\ninstance_id,mine\na/b,1", "row 1: 'My review' looks like a title"),
+        ("My review, in March;\n;\ninstance_id;mine\na/b;1", "title above the header, which is in row 3"),
     ],
 )
 def test_a_bad_file_of_labels_changes_nothing(run_path, tmp_path, cli, text, message):
     (tmp_path / "mine.csv").write_text(text)
     assert message in cli("label", run_path, tmp_path / "mine.csv", code=2)
     assert not any(Run(run_path).labels(id).user for id in Run(run_path).ids())
+
+
+@pytest.mark.parametrize("index", ["Unnamed: 0", ""])
+def test_missing_values_are_missing_and_other_columns_are_named(run_path, tmp_path, cli, index):
+    rows = ["0,a/b,0,yes,no,Kim", "1,a/b,1,NA,looks odd,Lee", "2,A/B,0,n/a,,Kim", "3,A/B,1,0,,"]
+    (file := tmp_path / "mine.csv").write_text("\n".join([f"{index},instance_id,attempt,mine,Remarks,by", *rows]))
+    named = "`Unnamed: 0` (no name), `Remarks` (text, such as 'looks odd'), `by` (text, such as 'Kim')"
+    assert f"left out: {named}" in cli("label", run_path, file)
+    run = Run(run_path)
+    assert [own for id in run.ids() if (own := run.labels(id).user)] == [{"mine": value} for value in (True, None, None, False)]

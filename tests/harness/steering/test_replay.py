@@ -248,7 +248,7 @@ def test_a_change_lost_to_rounding_is_said_to_show_nothing(finished_run, steerin
         ({"direction": np.ones(63)}, "width 64"),
         ({"direction": np.zeros(64)}, "is zero"),
         ({"direction": np.full(64, np.nan)}, "NaN"),
-        ({"vector": np.ones(64)}, "the vector `direction`"),
+        ({"early": np.ones(64), "late": np.ones(64)}, "2 tensors (early, late)"),
     ],
 )
 def test_bad_directions_are_refused_before_the_model_loads(cli, finished_run, tmp_path, no_model, tensors, message):

@@ -147,3 +147,39 @@ def test_a_claim_is_not_tested_twice_at_once(ledger):
         with admission.admitted(ledger, claim, MODEL.model_copy(update={"weights": "other"}), ["a"]):
             ledger.append(Finished(started=line, outcome="passed"))
     assert [attempt.outcome for attempt in read_history(ledger.folder).attempts] == ["passed", "unfinished"]
+
+
+def test_results_of_two_margin_rules_are_kept_apart(ledger):
+    now = MODEL.model_copy(update={"margin_rule": "every_token"})
+    base, other = registered(ledger), registered(ledger, name="other", level=0)
+    dose = {"experiment": {"dose": {"layers": [1], "sources": ["A", "B"]}}, "criteria": DOSE}
+    handle = registered(ledger, name="handle", level=3, builds_on="band", seed=2, **dose)
+    finish(ledger, base, ["a"], layers=(1,), survived=True)
+    finish(
+        ledger,
+        other,
+        ["c"],
+        outcome="failed",
+        survived=False,
+        subject=MODEL.model_copy(update={"model": "n", "weights": "v"}),
+    )
+    with pytest.raises(Refusal, match="band has a result by another margin rule"):
+        admission.admit(ledger, handle, now, ["b"])
+
+    finish(ledger, base, ["a"], now, outcome="failed", survived=False)
+    assert admission.lacking_support(ledger.events(), handle, MODEL, [1]) is None
+    assert "has not passed" in admission.lacking_support(ledger.events(), handle, now, [1])
+    with pytest.raises(admission.AlreadyTested):
+        admission.admit(ledger, base, now, ["a"])
+    history = read_history(ledger.folder)
+    assert [attempt.superseded for attempt in history.attempts] == [True, False, False, False]
+    assert "as in 0.1.0: #1, #2\n" in str(history) and "not in the survival rate: #1\n" in str(history)
+
+
+def test_a_test_by_the_later_rule_counts_in_the_place_of_the_earlier(ledger):
+    finish(ledger, claim := registered(ledger), ["a"], outcome="failed", survived=False)
+    now = MODEL.model_copy(update={"margin_rule": "every_token"})
+    finish(ledger, claim, ["a"], now, outcome="interrupted")
+    assert read_history(ledger.folder).survival_rate == 0
+    finish(ledger, claim, ["a"], now, survived=True)
+    assert read_history(ledger.folder).survival_rate == 1

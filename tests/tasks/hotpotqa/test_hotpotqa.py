@@ -15,7 +15,7 @@ from tasks.hotpotqa.questions import Question
 from tasks.hotpotqa.scoring import contains_answer, score_question
 from tasks.hotpotqa.synthetic import synthetic_examples, synthetic_questions
 from tests.agents.fakes import FakeContext, codec_for
-from tests.tiny import SHARED_DATA
+from tests.tiny import CASE_FILES, SHARED_DATA
 
 REAL = SHARED_DATA / "hotpotqa"
 needs_data = pytest.mark.skipif(not REAL.exists(), reason="the HotpotQA files are absent")
@@ -225,3 +225,46 @@ def test_a_title_is_read_without_its_qualifier_if_that_leaves_no_doubt():
     library = Library((title, ("Text.",)) for title in ["Jaws (film)", "Up (film)", "Up (album)", "It", "It (novel)"])
     found = [library.read(title) for title in ("jaws", "Up", "It")]
     assert [result.ok and result.output.partition("\n")[0] for result in found] == ["Jaws (film)", False, "It"]
+
+
+@pytest.mark.parametrize("corpus", ["question", "file"])
+def test_paragraphs_of_one_title_can_all_be_found_and_read(corpus):
+    task = task_with(data=str(CASE_FILES / "same-title-a.json"), corpus=corpus)
+    search, read, _ = (tool.run for tool in task.open(*task.instances()).tools)
+    mill, market = "The mill was built in 1871.", "The town has a weekly market."
+    assert [search(query=word).output for word in ("mill", "market")] == [f"Orbeck: {mill}", f"Orbeck: {market}"]
+    assert read(title="orbeck").output == f"Orbeck\n[0] {mill}\n\nOrbeck\n[0] {market}"
+
+
+def test_a_paragraph_that_two_questions_share_is_shown_once():
+    assert Library(QUESTION.context * 2).read("Ana") == Library(QUESTION.context).read("Ana")
+
+
+def test_musiques_layout_runs_and_an_alias_is_right(cli, model_folder, tmp_path):
+    data, script = CASE_FILES / "aliases-a.jsonl", CASE_FILES / "aliases-a.script.json"
+    flags = ["--agent", "scripted", "--script", script, "--task", "examples=false", "--model", model_folder]
+    labels = cli("run", "hotpotqa", "--data", data, *flags, "--out", tmp_path, "--json")["labels"]
+    assert [labels[name]["mean"] for name in ("answer_correct", "f1", "answer_contains", "sp_f1")] == [1, 1, 1, None]
+
+    task = task_with(data=str(data))
+    [question] = task.instances()
+    assert task.oracle(question)[1] == Call(name="read", arguments={"title": "Orbeck"})
+    assert "built by the Orbeck Milling Company" in task.open(question).tools[1].run(title="Orbeck").output
+    assert task.grade(question, {"answer": "Orbeck Company"})["f1"] == pytest.approx(0.8)
+    assert Question.model_validate(question.model_dump()).answers == ("Orbeck Milling Company", "OMC")
+
+
+def test_musiques_sentences_blank_aliases_and_unanswerable_questions():
+    paragraph = {"title": "Mill", "paragraph_text": "J. Roe built it at St. Ives in 1871. It burnt."}
+    row = {"id": "q", "question": "Who?", "answer": "Roe", "answer_aliases": [" ", None], "paragraphs": [paragraph]}
+    question = Question.model_validate(row)
+    assert question.readable == (("Mill", ("J. Roe built it at St. Ives in 1871.", "It burnt.")),)
+    assert HotpotQA().grade(question, {"answer": ""})["answer_correct"] is False
+    unanswerable = Question.model_validate(row | {"answerable": False})
+    assert set(HotpotQA().grade(unanswerable, {"answer": "Roe"}).values()) == {None}
+
+
+def test_a_title_in_another_case_is_wrong_as_it_is_officially_and_is_named(tmp_path, caplog):
+    predictions = saved(tmp_path / "p.json", {"answer": {"q1": "Hague"}, "sp": {"q1": [["ANA", 2]]}})
+    assert score_predictions(saved(tmp_path / "data.json", [ROW]), predictions)["sp_f1"] == 0
+    assert "1 cited titles, such as 'ANA'" in caplog.text

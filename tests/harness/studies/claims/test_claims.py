@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from itertools import islice
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from probing.claims.estimates import Estimation
 from tasks.pairs import GENERATORS, neutral_text
 from tests.claim_files import BAND, DOSE, write_claim
 from tests.plain import plain_pass
-from tests.tiny import tiny_model
+from tests.tiny import CASE_FILES, tiny_model
 
 WORDS = ["end", "yes", "no", *(f"w{number}" for number in range(61))]
 PLANTED = {"bank": {"file": "bank1.jsonl"}, "estimation": {"file": "bank0.jsonl"}}
@@ -146,6 +147,18 @@ def test_an_interrupted_attempt_stays_in_the_ledger(folder, cli, monkeypatch):
     assert [each["outcome"] for each in cli("claim", "ledger", "--json")["attempts"]] == ["interrupted", "passed"]
 
 
+def test_a_stored_result_keeps_its_figures_and_names_its_rule(tmp_path, cli):
+    folder = shutil.copytree(CASE_FILES.parent / "v1/claim", tmp_path / "claim")
+    plant(folder / "model", used=True)
+    ledger, card = folder / "ledger", folder / "ledger/atlas/band/v1.json"
+    before = card.read_bytes()
+    assert "first token not scored" in str(ClaimResult.model_validate_json(before))
+    made = cli("claim", "test", folder / "band.toml", "--ledger", ledger, "--json")["provenance"]
+    assert (made["margin_rule"], made["start_token"], card.read_bytes()) == ("every_token", "end", before)
+    attempts = cli("claim", "ledger", "--ledger", ledger, "--json")["attempts"]
+    assert [each["margin_rule"] for each in attempts] == ["after_first_token", "every_token"]
+
+
 def plain_total(model, ids, edits=()):
     logprobs = plain_pass(model, ids, edits)[1]
     return sum(float(logprobs[at - 1, ids[at]]) for at in range(1, len(ids)))
@@ -158,7 +171,10 @@ def test_evidence_equals_a_computation_by_hand(folder, cli):
     cli("claim", "register", claim)
     found = cli("claim", "test", claim, "--json", code=1)["evidence"]
 
-    model, encode, file = load_model("model"), AutoTokenizer.from_pretrained("model").encode, ClaimFile.read(claim)
+    model, tokenizer, file = load_model("model"), AutoTokenizer.from_pretrained("model"), ClaimFile.read(claim)
+
+    def encode(text):
+        return [tokenizer.eos_token_id, *tokenizer.encode(text)]
 
     def margin(*edits):
         return np.mean(
