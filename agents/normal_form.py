@@ -21,6 +21,7 @@ CHAT_FIELDS = ("messages", "conversations", "prompt", "system", "tools")
 """Of a row. The first of the first three that it has is its text."""
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_ARGUMENTS_KEYS = ("arguments", "input", "args", "parameters")
 _KEPT_KEYS = ("name", "tool_call_id")
 _MESSAGE_KEYS = {"role", "content", "tool_calls", *_KEPT_KEYS, *_REASONING_KEYS}
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
@@ -52,6 +53,11 @@ def read_chat(row: Mapping[str, Any], known: Collection[str] = ()) -> Chat:
     tools = normal_tools(row.get("tools") or ())
     reader = _Reader({tool["name"]: tool.get("parameters") for tool in map(bare_schema, tools)})
     messages = reader.messages(said, row.get("system"))
+    try:
+        json.dumps([tools, [message.get("tool_calls") for message in messages]])
+    except TypeError as error:
+        # Arrow turns text that looks like a date into one, and how it was spelled is lost.
+        raise UserError(f"a call or a tool holds a value that is not JSON: {error}") from None
     return Chat(messages, tools, frozenset(reader.unread | unread_keys(row, {field, "system", "tools", *known})))
 
 
@@ -101,7 +107,7 @@ class _Reader:
         if (reasoning := self._reasoning(given, blocks["thinking"])) is not None:
             message["reasoning_content"] = reasoning
         written = from_json_text(given.get("tool_calls")) or []
-        used = [block | {"arguments": block.get("input")} for block in blocks["tool_use"]]
+        used = [{key: block.get(key) for key in _BLOCK_KEYS["tool_use"]} for block in blocks["tool_use"]]
         if calls := (written if isinstance(written, list | tuple) else [written]) or used:
             message["tool_calls"] = [self._call(call) for call in calls]
         if not results or message["content"] or calls:
@@ -138,8 +144,8 @@ class _Reader:
         bare = from_json_text(bare_schema(_present(call))) if isinstance(call, dict) else None
         if not (isinstance(bare, dict) and isinstance(name := bare.get("name"), str)):
             raise UserError(f"a tool call needs a `name`, and `arguments` as a JSON object: {call!r:.200}")
-        key = next((key for key in ("arguments", "args", "parameters") if bare.get(key) is not None), "arguments")
-        self.unread |= unread_keys(bare, {"name", key, "input", "id", "type"}, "messages.tool_calls.")
+        key = next((key for key in _ARGUMENTS_KEYS if bare.get(key) is not None), "arguments")
+        self.unread |= unread_keys(bare, {"name", key, "id", "type"}, "messages.tool_calls.")
         arguments = bare.get(key) or {}
         if isinstance(arguments, str):
             # Some clients encode twice.

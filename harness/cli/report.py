@@ -27,7 +27,9 @@ def report(
 @command()
 def show(
     run: RunArgument,
-    trace: Annotated[str | None, typer.Argument(help="A trace's id or its start, or an instance's id.")] = None,
+    trace: Annotated[
+        str | None, typer.Argument(help="A trace's id or its start, its id in its own file, or an instance's id.")
+    ] = None,
 ) -> BaseModel:
     """Print a run's summary, or one of its traces. The run may still be going."""
     from harness.report.terminal import find_trace

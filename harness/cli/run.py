@@ -67,7 +67,10 @@ def demo(progress: Progress, out: OutOption = Path("runs/demo")) -> BaseModel:
 
 @command("Traces", failed=has_errors, resumes=".")
 def import_(
-    sources: Annotated[list[Path], typer.Argument(help="Files or folders: ATIF, mini-swe-agent or chat messages.")],
+    sources: Annotated[
+        list[Path],
+        typer.Argument(help="Files or folders: chat messages, ATIF, Harbor jobs, Inspect, SWE-agent, mini-swe-agent."),
+    ],
     out: OutOption,
     settings: ImportSettings,
     progress: Progress,

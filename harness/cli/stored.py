@@ -31,9 +31,11 @@ def label(
     ] = None,
 ) -> BaseModel:
     """Add labels to a run: from a file, from logs, from your function, or from a model's answers to --ask."""
+    from harness.collect.serve.outcomes import is_scaffold_log
+
     if settings.ask and source:
         raise UserError("give either --ask, or a file or a function")
-    if source and (Path(source).is_dir() or source.endswith((".eval", ".traj.json"))):
+    if source and is_scaffold_log(Path(source)):
         return harness.label_from_logs(run, source, progress)
     return harness.judge_run(run, settings, progress) if settings.ask else harness.label_run(run, source, progress)
 

@@ -18,6 +18,10 @@ class ShownTrace(Record):
     def __str__(self) -> str:
         stored, trace = self.stored, self.stored.trace
         lines = [f"{stored.id}: {len(trace.turns)} turns, {len(trace.token_ids)} tokens, {trace.stop_reason.value}"]
+        if imported := stored.imported:
+            lines.append(
+                f"Imported from {imported.source} ({imported.format})" + f" as {imported.id}" * bool(imported.id)
+            )
         if arm := stored.replay:
             lines.append(f"Arm {arm.arm} at alpha {arm.alpha:+g} of {arm.parent_id}, from token {arm.fork.token_index}")
         if edits := stored.edits:
@@ -37,6 +41,6 @@ class ShownTrace(Record):
 
 
 def find_trace(run: Run, wanted: str) -> ShownTrace:
-    """By its id, its instance's id, or the start of its id."""
+    """By its id, the id that its file gave it, its instance's id, or the start of its id."""
     labels = run.labels(id := run.find(wanted))
     return ShownTrace(stored=run.trace(id), labels=labels.merged, grading=labels.grading, judgements=labels.judgements)

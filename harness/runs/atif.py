@@ -19,6 +19,7 @@ def trajectory(manifest: Manifest, stored: StoredTrace, labels: StoredLabels) ->
         steps.append(_agent_step(number, turn, trace.token_ids))
         if turn.feedback:
             steps.append({"source": "user", "message": turn.feedback})
+    tools = stored.tools if not stored.imported or stored.imported.tools_listed else ()
     return {
         "schema_version": SCHEMA_VERSION,
         "session_id": stored.id,
@@ -26,7 +27,7 @@ def trajectory(manifest: Manifest, stored: StoredTrace, labels: StoredLabels) ->
             "name": AGENT_NAME,
             "version": manifest.rollprobe_version,
             "model_name": manifest.settings.model,
-            "tool_definitions": [{"type": "function", "function": schema} for schema in stored.tools],
+            "tool_definitions": [{"type": "function", "function": schema} for schema in tools],
             "extra": {"agent": manifest.agent},
         },
         "steps": [{"step_id": number} | step for number, step in enumerate(steps, 1)],

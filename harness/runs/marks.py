@@ -1,6 +1,5 @@
 """The marks that a stored trace should have, from its tokens alone."""
 
-import re
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from itertools import accumulate
@@ -8,11 +7,8 @@ from itertools import accumulate
 from agents.codec import ChatCodec
 from agents.positions import marks_of
 from agents.trace import Mark, Position, StopReason, Trace
+from harness.runs.fences import command_at
 from harness.runs.stored import StoredTrace, with_fork
-
-FENCES = {"```mswea_bash_command": "\n```", "<mswea_bash_command>": "</mswea_bash_command>", "```bash": "\n```"}
-"""How agents without tools open and close a command in their text. A prompt that names one of the first two may
-also show the third as an example."""
 
 
 def expected_marks(stored: StoredTrace, codec: ChatCodec, positions: Collection[Position]) -> tuple[Mark, ...]:
@@ -40,21 +36,13 @@ def marked(stored: StoredTrace, codec: ChatCodec, positions: Collection[Position
 
 
 def _fence_marks(codec: ChatCodec, trace: Trace, fence: str) -> Iterator[Mark]:
-    """The token before the fence of each reply that has exactly one block after its reasoning: no other is run."""
+    """The token before the fence of each reply's command, which comes after its reasoning."""
     for number, turn in enumerate(trace.turns):
         reply = trace.token_ids[turn.start : turn.end]
         text = codec.reply_text(reply)
-        body = codec.outline(text).body
-        if len(blocks := list(_blocks(text, body, fence))) == 1:
+        if (start := command_at(text, codec.outline(text).body, fence)) is not None:
             # Tokens can split other characters, but not an ASCII one.
-            earlier = text.count(fence[0], 0, blocks[0])
+            earlier = text.count(fence[0], 0, start)
             written = list(accumulate(codec.vocabulary.piece(token).count(fence[0]) for token in reply))
             index = turn.start + bisect_right(written, earlier) - 1
             yield Mark(position=Position.PRE_TOOL, turn=number, token_index=index)
-
-
-def _blocks(text: str, at: int, fence: str) -> Iterator[int]:
-    opening = re.compile(re.escape(fence) + r"[^\S\n]*+\n" * fence.startswith("`"))
-    while (found := opening.search(text, at)) and (close := text.find(FENCES[fence], found.end())) >= 0:
-        yield found.start()
-        at = close + len(FENCES[fence])

@@ -181,9 +181,7 @@ class ImportSettings(CaptureSettings, FieldSettings):
     labels: Path | None = free_field(None, "Rows of an `id` or `instance_id`, labels, and maybe a `group`.")
     # The tools are part of each trace's hash, so their file may move.
     tools: Path | None = free_field(None, "JSON schemas of the tools, for traces that list none.")
-    skip_unusable: bool = free_field(
-        False, "Leave out, and list, traces that are too long or that the template refuses."
-    )
+    skip_unusable: bool = free_field(True, "Leave out, and list, traces that are broken or too long. Otherwise stop.")
 
 
 class GradeSettings(Record):

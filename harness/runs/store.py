@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from agents.errors import UserError
 from harness.common.records import as_json, validated, write_json
 from harness.runs.activations import Activations, Confidence, register_bfloat16
-from harness.runs.manifest import FORMAT_VERSION, Manifest, RunRequest
+from harness.runs.manifest import FORMAT_VERSION, Kind, Manifest, RunRequest
 from harness.runs.plan import id_prefix
 from harness.runs.stored import Failure, StoredLabels, StoredTrace
 from probing.files import PARTIAL, atomic_file, exclusive
@@ -91,10 +91,11 @@ class Run:
         return [id for id in self.manifest.plan if id + PARTS[part] in names]
 
     def find(self, wanted: str) -> str:
-        """The id of the one stored trace with this id, this instance, or an id that starts so."""
+        """The id of the one stored trace with this id, own or imported, this instance, or an id that starts so."""
         ids = self.ids()
         found = (
             [id for id in ids if id == wanted]
+            or [id for id in ids if self.manifest.kind is Kind.IMPORTED and wanted in self._imported_as(id)]
             or [id for id in ids if id.startswith(id_prefix(wanted))]
             or [id for id in ids if id.startswith(wanted)]
         )
@@ -102,6 +103,12 @@ class Run:
             problem = f"{len(found)} traces match {wanted!r}" if found else f"no stored trace matches {wanted!r}"
             raise UserError(f"{problem} in {self.path}; try {', '.join((found or ids)[:5]) or 'again later'}")
         return found[0]
+
+    def _imported_as(self, trace_id: str) -> tuple[str, ...]:
+        with suppress(UserError):
+            if imported := self.trace(trace_id).imported:
+                return imported.id, imported.source
+        return ()
 
     @property
     def has_traces(self) -> bool:

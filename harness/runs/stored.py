@@ -131,6 +131,8 @@ class ImportSource(Record):
     id: str
     fence: str | None
     """What opens a command, where the agent wrote commands in its text."""
+    tools_listed: bool = True
+    """False if the file had no schemas. The trace's tools are then only the names of its calls."""
 
 
 class Exchange(Record):

@@ -52,6 +52,16 @@ def test_sampled_ids_are_kept_as_drawn():
     assert trace.stop_reason == "finished"
 
 
+def test_an_array_written_as_a_python_literal_is_run():
+    schema = {"type": "object", "properties": {"text": {"type": "array"}}}
+    echo = replace(TOOLS[0], parameters=schema, run=lambda text: ToolResult(output="+".join(text)))
+    reply = (
+        "</think><tool_call>\n<function=echo>\n<parameter=text>\n['4', '5']\n</parameter>\n</function>\n</tool_call>"
+    )
+    trace = play(codec_for("qwen3_6"), [reply], [echo], max_turns=1)
+    assert trace.turns[0].actions[0].result.output == "4+5" and len(indices(trace, "pre_tool")) == 1
+
+
 def test_a_nudge_changes_nothing_before_it():
     codec = codec_for("qwen3_6")
     first = play(codec, ["Hmm.\n</think>\n\nDone."], max_turns=1)

@@ -1,12 +1,11 @@
 """`rollprobe import`: traces made elsewhere, forced through the model and stored as a run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from agents.conversation import Transcriber
 from agents.errors import UserError, located
-from harness.collect.imports.formats import Conversation
-from harness.collect.imports.sources import read_conversations
+from harness.collect.imports.sources import Sources, listed, read_conversations
 from harness.collect.imports.transcribe import transcribed
 from harness.collect.prompts import check_fits
 from harness.common.arguments import OneOrMorePaths, Progress, as_paths, silent
@@ -24,8 +23,6 @@ from harness.runs.store import Run
 from harness.runs.stored import LabelSet, StoredTrace
 from harness.runs.summary import Summary, summarize
 
-UNUSABLE_SHOWN = 10
-
 
 def import_traces(
     sources: OneOrMorePaths, out: str | Path, settings: ImportSettings, progress: Progress = silent
@@ -38,45 +35,69 @@ def import_traces(
     if inside := [path for path in paths if Path(out).resolve().is_relative_to(path.resolve())]:
         raise UserError(f"{out} is inside {inside[0]}, which is being imported; choose another --out")
     found = read_conversations(paths, settings)
+    if not settings.skip_unusable:
+        _refuse(found.unusable, len(found.conversations))
     with Run.writing(out, create=True) as run:
-        earlier = run.manifest.left_out if settings.skip_unusable and run.has_traces else {}
-        fill_run(run, Importer(found, settings, earlier), progress)
+        fill_run(run, Importer(found, settings, run), progress)
     return summarize(out)
 
 
+def _refuse(unusable: Mapping[str, str], others: int) -> None:
+    if unusable:
+        advice = "\nNothing is cut short. --skip-unusable imports the others." if others else ""
+        total = len(unusable) + others
+        raise UserError(f"{len(unusable)} of {total} traces cannot be imported:{listed(unusable)}{advice}")
+
+
 class Importer(Producer[StoredTrace]):
-    """What an `earlier` call left out stays out, unless it has changed."""
+    """What the model refused in an earlier call stays out, unless it has changed."""
 
     settings: ImportSettings
 
-    def __init__(
-        self, found: Mapping[str, Conversation], settings: ImportSettings, earlier: Mapping[str, LeftOut]
-    ) -> None:
+    def __init__(self, found: Sources, settings: ImportSettings, run: Run) -> None:
+        self._found, self._unreadable, self._run = found.conversations, found.unusable, run
         plan = {
             id: PlannedTrace(one.instance_id, digest([one.messages, one.tools, one.examples, one.fence, one.group]))
-            for id, one in found.items()
+            for id, one in self._found.items()
         }
-        super().__init__(RunRequest.of(settings, plan), Forcing(spec=ModelSpec.of(settings)), settings)
-        self._found = found
+        request = RunRequest.of(settings, plan).model_copy(update={"unread": found.unread})
+        super().__init__(request, Forcing(spec=ModelSpec.of(settings)), settings)
+        earlier = run.manifest.left_out if settings.skip_unusable and run.has_traces else {}
         self._leave_out({id: left for id, left in earlier.items() if self.request.plan.get(id) == left.hash})
+        unread = found.unusable.items()
+        self._leave_out({digest(source): LeftOut(hash="", reason=f"{source}: {why}") for source, why in unread})
 
     def admit(self, ids: Sequence[str], workers: WorkerPool[StoredTrace, Produced]) -> Manifest:
-        self._transcriber, unusable, shapes = Transcriber(workers.codec), {}, LabelShapes()
+        self._transcriber, unusable, left_out, shapes = Transcriber(workers.codec), {}, {}, LabelShapes()
         # The tokens are not kept, so memory stays flat.
         for id in ids:
+            one, hashed = self._found[id], self.request.plan[id]
             try:
-                check_fits((stored := self.order(id)).trace, workers.info.max_context)
-            except UserError as error:
-                unusable[id] = LeftOut(hash=self.request.plan[id], reason=f"{self._found[id].source}: {error}")
+                trace = check_fits(self.order(id).trace, workers.info.max_context)
+                hashed = ""  # labels are no part of it, and a trace whose labels are put right is tried again
+                labels = checked_labels(one.labels, trace)
+            except ValueError as error:  # ours, or that of a record which the trace does not fit
+                unusable[one.source] = str(error)
+                left_out[id] = LeftOut(hash=hashed, reason=f"{one.source}: {error}")
             else:
-                shapes.add(self.given_labels(stored))
-        self._leave_out(unusable)
-        others, total = len(self.request.plan), len(self.request.plan) + len(self.request.left_out)
-        if unusable and not (self.settings.skip_unusable and others):
-            listed = "".join(f"\n  {left.reason}" for left in list(unusable.values())[:UNUSABLE_SHOWN])
-            advice = "\nNothing is cut short. --skip-unusable imports the others." if others else ""
-            raise UserError(f"{len(unusable)} of {total} traces cannot be imported:{listed}{advice}")
-        return super().admit(ids, workers)
+                shapes.add(labels)
+        self._leave_out(left_out)
+        if not (self.settings.skip_unusable and self.request.plan):
+            _refuse(unusable | self._unreadable, len(self.request.plan))
+        self._run.check_resumable(manifest := super().admit(ids, workers))
+        self._check_read_alike(set(ids))
+        return manifest
+
+    def _check_read_alike(self, to_make: Collection[str]) -> None:
+        """The same messages can give other calls than they did in an earlier version, and one run has one reading."""
+        for id in self._run.ids() if self._run.exists else ():
+            if id not in to_make and id in self.request.plan:
+                was, now = self._run.trace(id).trace, self.order(id).trace
+                if was.token_ids != now.token_ids or set(was.marks) != set(now.marks):
+                    raise UserError(
+                        f"{self._run.path} cannot take more traces, because this version reads "
+                        f"{self._found[id].source} differently from the one that stored it. Choose another --out."
+                    )
 
     def order(self, id: str) -> StoredTrace:
         return transcribed(self._transcriber, id, self._found[id], self.settings.positions)

@@ -1,75 +1,72 @@
 """From files and folders to conversations that know their instance, group, attempt and labels."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
 from agents.errors import UserError, located
-from harness.collect.imports.formats import Conversation, Document, conversation_of, is_trace
+from agents.schemas import normal_tools
+from harness.collect.fields import given_labels, with_given
+from harness.collect.imports import mini_swe_agent
+from harness.collect.imports.conversations import Conversation
+from harness.collect.imports.transcribe import UNLISTED, unlisted_tools
+from harness.collect.imports.walk import Walk
 from harness.common.records import digest
-from harness.runs.label_files import Named, match_rows, written_label
+from harness.runs.label_files import Named, match_rows
 from harness.runs.plan import trace_id
 from harness.runs.settings import ImportSettings
-from tasks.rows import read_document, read_rows
+from harness.runs.unread import Unread
+from tasks.rows import read_rows
 
-SUFFIXES = (".json", ".jsonl")
+REASONS_SHOWN = 10
 
 
 class _Schema(BaseModel):
     model_config = ConfigDict(extra="allow")
 
 
-def read_conversations(sources: Sequence[Path], settings: ImportSettings) -> dict[str, Conversation]:
+@dataclass(frozen=True)
+class Sources:
+    conversations: dict[str, Conversation]
     """By trace id, in the order of the files."""
-    found = list(walk_conversations(sources, {path.resolve() for path in (settings.labels, settings.tools) if path}))
+    unusable: dict[str, str]
+    """What is wrong with each of the others, by its file and row."""
+    unread: Unread
+
+
+def read_conversations(sources: Sequence[Path], settings: ImportSettings) -> Sources:
+    with located("--tools"):
+        tools = normal_tools(
+            [tool.model_dump() for tool in read_rows(settings.tools, _Schema)] if settings.tools else []
+        )
+    walk, found = Walk(settings.column, tools, filter(None, (settings.labels, settings.tools))), []
+    for source, given in zip(sources, given_labels(settings.label, len(sources)), strict=True):
+        for one, _ in walk.through(source):
+            if one.refusal:
+                walk.unusable[one.source] = one.refusal
+                continue
+            with located(one.source):
+                found.append(replace(one, labels=with_given(one.labels, given)))
+    walk.fields.check_found()
     if not found:
-        raise UserError(f"no trace in {', '.join(map(str, sources))}: expected ATIF, or records with `messages`")
-    if settings.tools:
-        tools = [schema.model_dump() for schema in read_rows(settings.tools, _Schema)]
-        found = [one if one.tools or one.fence else replace(one, tools=tools) for one in found]
+        named = ", ".join(map(str, sources))
+        raise UserError(
+            f"no trace can be read from {named}:{listed(walk.unusable | walk.passed_over) or ' it is empty'}"
+        )
     if settings.labels:
         found = _with_side_file(found, settings.labels)
-    return _numbered(_grouped(found)[: settings.limit])
+    found = _grouped(found)[: settings.limit]
+    notes = (note for one in found for note in one.notes + (UNLISTED,) * bool(unlisted_tools(one)))
+    return Sources(_numbered(found), walk.unusable, Unread.of((one.unread for one in found), walk.passed_over, notes))
 
 
-def walk_conversations(sources: Sequence[Path], seen: set[Path]) -> Iterator[Conversation]:
-    for source in sources:
-        inside = sorted(path for path in source.rglob("*") if path.suffix.lower() in SUFFIXES and path.is_file())
-        for path in inside if source.is_dir() else [source]:
-            hidden = any(part.startswith(".") for part in path.relative_to(source).parts)
-            if hidden or path.resolve() in seen:
-                continue
-            seen.add(path.resolve())
-            documents = _documents(path)
-            # Agents keep their predictions, settings and results beside their traces.
-            if not source.is_dir() or any(map(is_trace, documents)):
-                yield from _conversations(path, documents)
-
-
-def _documents(path: Path) -> list[Document]:
-    try:
-        documents = read_rows(path, Document, unique=None)
-    except UserError:
-        with suppress(UserError):
-            return [read_document(path, Document)]
-        raise
-    rows = [document.model_dump(exclude_unset=True) for document in documents]
-    return [Document(messages=rows)] if all("role" in row for row in rows) else documents
-
-
-def _conversations(path: Path, documents: list[Document]) -> Iterator[Conversation]:
-    for number, document in enumerate(documents, 1):
-        alone = len(documents) == 1
-        source = str(path) if alone else f"{path}, row {number}"
-        with located(source):
-            one = conversation_of(document, source)
-            labels = {name: written_label(name, value) for name, value in one.labels.items()}
-        yield replace(one, id=one.id or (path.stem.removesuffix(".traj") if alone else ""), labels=labels)
+def listed(reasons: Mapping[str, str]) -> str:
+    """The first few, each on a line after its source."""
+    return "".join(f"\n  {source}: {reason}" for source, reason in list(reasons.items())[:REASONS_SHOWN])
 
 
 def _with_side_file(found: list[Conversation], path: Path) -> list[Conversation]:
@@ -102,7 +99,7 @@ def _question(one: Conversation) -> str:
     opening = takewhile(lambda m: m["role"] != "assistant" or next(replies) <= one.examples, one.messages)
     asked = [message["content"] for message in opening if message["role"] == "user"]
     # An agent's complaint about a first reply that it then dropped is no part of the question.
-    return digest(asked[:1] if one.format == "mini-swe-agent" else asked)
+    return digest(asked[:1] if one.format == mini_swe_agent.FORMAT else asked)
 
 
 def _numbered(found: list[Conversation]) -> dict[str, Conversation]:

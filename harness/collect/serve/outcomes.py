@@ -4,21 +4,21 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from importlib.util import find_spec
 from logging import getLogger
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from agents.conversation import reply_places
-from agents.errors import UserError, describe, located
-from harness.collect.imports.sources import walk_conversations
+from agents.errors import UserError
+from harness.collect.imports.inspect_logs import is_log
+from harness.collect.imports.walk import Walk
 from harness.collect.serve.histories import Chat, reply_parts
 from harness.common.arguments import Progress, silent
-from harness.common.records import digest, read_record
-from harness.runs.label_files import label_name, written_label
+from harness.common.records import digest
 from harness.runs.labelling import add_labels, given_labeller
 from harness.runs.manifest import Kind
 from harness.runs.open_traces import all_stored, served_of
@@ -39,12 +39,13 @@ class Logged:
     labels: dict[str, Any]
 
 
-class _Verified(BaseModel):
-    rewards: dict[str, float] | None = None
-
-
-class _Trial(BaseModel):
-    verifier_result: _Verified | None = None
+def is_scaffold_log(path: Path) -> bool:
+    """As against a file of ids and labels, which can be JSON too."""
+    if path.is_dir() or path.name.endswith((".eval", ".traj", ".traj.json")):
+        return True
+    with suppress(OSError, ValueError):
+        return path.suffix == ".json" and is_log(json.loads(path.read_bytes()))
+    return False
 
 
 def label_from_logs(path: str | Path, logs: str | Path, progress: Progress = silent) -> Summary:
@@ -107,53 +108,9 @@ def _opening_hash(chat: Chat) -> str:
 
 
 def _episodes(logs: Path) -> Iterator[Logged]:
-    if not logs.exists():
-        raise UserError(f"there is no {logs}")
-    for file in sorted(logs.rglob("*.eval")) if logs.is_dir() else [logs] * (logs.suffix == ".eval"):
-        yield from _inspect_samples(file)
-    for one in walk_conversations([logs], set()) if logs.suffix != ".eval" else ():
-        file = Path(one.source.partition(", row ")[0])
-        text = file.read_text("utf-8-sig") if str(file) == one.source else json.dumps(one.messages)
-        yield Logged(one.source, one.messages, frozenset(_OUR_ID.findall(text)), one.labels | _harbor_rewards(file))
-
-
-def _harbor_rewards(trajectory: Path) -> dict[str, Any]:
-    """A trial's folder has the agent's files in `agent/`, and beside that a `result.json`."""
-    if trajectory.parent.name != "agent" or not (file := trajectory.parent.with_name("result.json")).is_file():
-        return {}
-    verified = read_record(_Trial, file, "a Harbor trial's result").verifier_result or _Verified()
-    return {label_name(name): written_label(name, _whole(value)) for name, value in (verified.rewards or {}).items()}
-
-
-def _inspect_samples(file: Path) -> Iterator[Logged]:
-    if not find_spec("inspect_ai"):
-        raise UserError(f'reading {file} needs Inspect: pip install ".[inspect]"')
-    from inspect_ai.log import read_eval_log_samples
-
-    try:
-        for sample in read_eval_log_samples(str(file.resolve()), all_samples_required=False, resolve_attachments=True):
-            source, labels = f"{file}, sample {sample.id}, epoch {sample.epoch}", dict[str, Any]()
-            for scorer, score in (sample.scores or {}).items() if not sample.error else ():
-                parts = (
-                    {f"{scorer}_{n}": v for n, v in score.value.items()}
-                    if isinstance(score.value, dict)
-                    else {scorer: score.value}
-                )
-                with located(source):
-                    labels |= {label_name(name): written_label(name, _graded(value)) for name, value in parts.items()}
-            chat = [{"role": message.role, "content": message.text} for message in sample.messages]
-            yield Logged(source, chat, frozenset(_OUR_ID.findall(sample.model_dump_json())), labels)
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"{file} cannot be read as a log of Inspect: {describe(error)}") from error
-
-
-def _graded(value: Any) -> Any:
-    """Inspect's letters stand for correct, incorrect, partial and no answer."""
-    return {"C": True, "I": False, "P": 0.5, "N": False}.get(value, value) if isinstance(value, str) else _whole(value)
-
-
-def _whole(value: Any) -> Any:
-    """So that rewards of 0.0 and 1.0 make a true-or-false label."""
-    return int(value) if isinstance(value, float) and value in (0, 1) else value
+    walk = Walk()
+    for one, row in walk.through(logs):
+        text = json.dumps(to_jsonable_python(row, fallback=str))
+        yield Logged(one.source, one.messages, frozenset(_OUR_ID.findall(text)), one.labels)
+    for source, reason in list(walk.unusable.items())[:1]:
+        getLogger(__name__).warning("%d episodes cannot be read, such as %s: %s", len(walk.unusable), source, reason)

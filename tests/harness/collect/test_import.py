@@ -158,12 +158,12 @@ def test_resume_adds_traces_and_takes_labels_without_the_model(tmp_path, importi
 def test_a_trace_past_the_context_is_refused_or_listed(tmp_path, importing, request):
     source = save(tmp_path / "t.jsonl", chat("Rome"), chat("1 " * 9000))
     with pytest.raises(UserError, match=r"row 2: it has \d+ tokens"):
-        importing(source)
-    run = importing(source, skip_unusable=True)
+        importing(source, skip_unusable=False)
+    run = importing(source)
     assert len(run.ids()) == 1
     assert audit_run(run.path).sound
     request.getfixturevalue("no_model")
-    assert "1 traces were left out" in str(label_run(importing(source, skip_unusable=True).path))
+    assert "1 traces were left out" in str(label_run(importing(source).path))
 
 
 def test_a_merge_lists_what_any_shard_left_out(tmp_path, importing, cli):
@@ -171,7 +171,7 @@ def test_a_merge_lists_what_any_shard_left_out(tmp_path, importing, cli):
         tmp_path / "t.jsonl", *(chat(f"{n}", instance_id=n) for n in "abc"), chat("1 " * 9000, instance_id="d")
     )
     for index in "01":
-        importing(source, skip_unusable=True, shard=f"{index}/2").path.rename(tmp_path / index)
+        importing(source, shard=f"{index}/2").path.rename(tmp_path / index)
     merged = cli("merge", tmp_path / "0", tmp_path / "1", "--out", tmp_path / "all", "--json")
     assert (merged["traces"], merged["planned"], len(merged["left_out"])) == (3, 3, 1)
 
@@ -195,7 +195,7 @@ def test_imported_traces_replay(tmp_path, importing, record, depth):
 @pytest.mark.parametrize(
     ("records", "rows", "problem"),
     [
-        ([{"prompt": "hi"}], None, "neither ATIF"),
+        ([{"prompt": "hi"}], None, "no `messages`; found `prompt`"),
         ([{"schema_version": "ATIF-v1.6", "steps": []}], None, "agent is required"),
         ([{"messages": ["hi"]}], None, "role"),
         ([chat("Rome", label="maybe")], None, "a label is"),
