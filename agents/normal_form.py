@@ -50,6 +50,8 @@ def read_chat(row: Mapping[str, Any], known: Collection[str] = ()) -> Chat:
         raise UserError("a row needs either `prompt` or `messages`")
     said = row[field]
     said = [{"role": "user", "content": said}] if field == "prompt" and isinstance(said, str) else from_json_text(said)
+    if isinstance(said, str):
+        raise UserError(f"`{field}` is text that is not a valid JSON list: {said!r:.120}")
     tools = normal_tools(row.get("tools") or ())
     reader = _Reader({tool["name"]: tool.get("parameters") for tool in map(bare_schema, tools)})
     messages = reader.messages(said, row.get("system"))

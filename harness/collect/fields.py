@@ -36,7 +36,7 @@ class Fields:
         for key, value in row.items():
             if key in moved:
                 continue
-            name = _folded(key) if _folded(key) in self._fields or _folded(key).startswith(LABEL_PREFIX) else key
+            name = _folded(key) if _folded(key) in self._fields else key
             name = f"{key} (replaced by --column)" if name in self._columns else name
             if name in renamed:
                 raise UserError(f"the field {name!r} is given twice")
@@ -46,7 +46,7 @@ class Fields:
     def check_found(self) -> None:
         """Once all rows are `renamed`, refuse a `--column` that none of them has."""
         for field, name in self._columns.items():
-            if field not in self._used:
+            if self._seen and field not in self._used:
                 raise UserError(f"--column {field}={name}: no row has that column; found {_listed(self._seen)}")
 
 

@@ -18,12 +18,18 @@ OUTCOMES = ("resolved", "reward")
 """Fields that are labels by their name alone."""
 
 
+_Name = Annotated[
+    str | None, BeforeValidator(lambda name: int(name) if isinstance(name, float) and name.is_integer() else name)
+]
+"""pandas writes 12 as 12.0 in a column that has a gap."""
+
+
 class _About(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
 
-    id: str | None = None
-    instance_id: str | None = None
-    group: str | None = None
+    id: _Name = None
+    instance_id: _Name = None
+    group: _Name = None
     attempt: int | None = Field(None, ge=0)
     examples: int | None = Field(None, ge=0)
     labels: Annotated[Json | None, BeforeValidator(from_json_text)] = None
@@ -67,24 +73,25 @@ class Conversation:
         stated = {name: row[name] for name in row if name == "label" or name.startswith(LABEL_PREFIX)}
         outcomes, unusable = outcome_labels({name: row[name] for name in OUTCOMES if name in row})
         labels = {name.removeprefix(LABEL_PREFIX): value for name, value in stated.items()} | (about.labels or {})
-        unread = unread_keys(row, {*_About.model_fields, *stated, *outcomes}, prefix)
-        read = {prefix + name for name in row} - unread - unusable
+        read = {*_About.model_fields, *stated, *OUTCOMES}
+        # The row's own other fields are in `unread` already, less those that its format knows.
+        unread = self.unread | unread_keys(row, read, prefix) if prefix else self.unread - read
         return replace(
             self,
             **{name: value for name, value in about if value not in (None, "") and name != "labels"},
             labels=self.labels | outcomes | {name: written_label(name, value) for name, value in labels.items()},
-            unread=(self.unread | unread if prefix else self.unread) - read,
+            unread=unread | {prefix + name for name in unusable},
         )
 
 
 def outcome_labels(scores: Mapping[str, Any]) -> tuple[Json, set[str]]:
-    """A scaffold's scores as labels, where 0.0 and 1.0 are false and true, and the names of those that are none."""
+    """A scaffold's scores as labels, where 0.0 and 1.0 are false and true, and as unread fields those that are none."""
     labels = {}
     for name, value in scores.items():
         with suppress(UserError):
             if not isinstance(value, list):
                 labels[name] = written_label(name, bool(value) if value in (0, 1) else value)
-    return labels, scores.keys() - labels.keys()
+    return labels, {f"{name} where it is no number, true or false" for name in scores.keys() - labels.keys()}
 
 
 def by_call(outcomes: Iterable[tuple[str, bool]]) -> dict[str, bool]:

@@ -35,7 +35,7 @@ def rows_of(path: Path) -> Rows:
         with path.open("rb") as file:
             start = file.read(4)
         if start.startswith(b"PK\x03\x04"):
-            return inspect_logs.rows(path, "eval")
+            return inspect_logs.rows(path)
         text = "" if start == b"PAR1" else path.read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise UserError("not UTF-8 text; save the file as UTF-8") from None
@@ -46,7 +46,7 @@ def rows_of(path: Path) -> Rows:
     else:
         values = list(numbered(row.model_dump(exclude_unset=True) for row in read_rows(path, _TableRow, unique=None)))
     if len(values) == 1 and inspect_logs.is_log(values[0][1]):
-        return inspect_logs.rows(path, "json")
+        return inspect_logs.rows(text)
     if values and all(_is_message(value) or isinstance(value, UserError) for _, value in values):
         said = [value for _, value in values]
         broken = next(((place, value) for place, value in values if isinstance(value, UserError)), None)

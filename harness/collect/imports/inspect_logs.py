@@ -1,11 +1,12 @@
 """Inspect's logs, through its own reader. Each epoch of a sample is a row."""
 
-from collections.abc import Iterator
+import io
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from agents.errors import UserError, describe
 from agents.normal_form import Json
@@ -24,23 +25,28 @@ def is_log(document: Any) -> bool:
     return isinstance(at(document, "eval"), dict) and "task" in document["eval"] and "status" in document
 
 
-def rows(file: Path, format: Literal["eval", "json"]) -> Iterator[tuple[str, Json]]:
-    """Each after its place in the log."""
+def rows(source: Path | str) -> Iterator[tuple[str, Json]]:
+    """Of an `.eval` file, or of a JSON log's text. Each comes after its place in the log."""
     if not find_spec("inspect_ai"):
         raise UserError('reading it needs Inspect: pip install ".[inspect]"')
     from inspect_ai.log import read_eval_log, read_eval_log_samples
 
     try:
-        # A JSON log has no index, so taking its samples one at a time would read it again for each.
-        log = read_eval_log(file.resolve(), header_only=format == "eval", resolve_attachments=True, format=format)
-        one_by_one = read_eval_log_samples(file.resolve(), False, resolve_attachments=True, format=format)
-        for sample in one_by_one if format == "eval" else log.samples or ():
+        if isinstance(source, Path):
+            log = read_eval_log(source.resolve(), header_only=True, format="eval")
+            samples: Iterable[Any] = read_eval_log_samples(
+                source.resolve(), False, resolve_attachments=True, format="eval"
+            )
+        else:
+            log = read_eval_log(io.BytesIO(source.encode()), resolve_attachments=True, format="json")
+            samples = log.samples or ()
+        for sample in samples:
             # Samples are numbered within a task, so two tasks have the same ids.
             named = {"id": sample.id, "instance_id": f"{log.eval.task}/{sample.id}", "attempt": sample.epoch - 1}
             kept = {name: getattr(sample, name) for name in ("target", "metadata", "store", "limit")}
             yield f"sample {sample.id}, epoch {sample.epoch}", named | kept | {_SAMPLE: sample}
     except Exception as error:
-        raise UserError(f"Inspect cannot read it as a log: {describe(error):.300}") from error
+        raise UserError(f"Inspect cannot read it as a log: {' '.join(describe(error).split()):.200}") from error
 
 
 def recognises(row: Json) -> bool:

@@ -4,6 +4,7 @@ import re
 from itertools import takewhile
 from typing import Any
 
+from agents.errors import UserError
 from agents.normal_form import Json
 from agents.schemas import from_json_text
 from harness.collect.imports.conversations import Conversation, at
@@ -13,7 +14,6 @@ FORMAT = "swe-agent"
 UNFINISHED = ("exit_cost", "exit_context", "exit_format", "exit_forfeit", "exit_command", "exit_total_execution_time")
 """Exits that are the agent's outcome. Any other but `submitted` is a fault, which says nothing about it."""
 SHORTENED = "are whole here, though SWE-agent's history processor hid older results from the model"
-WITHOUT_HELPERS = "lack the messages of SWE-agent's other agents"
 _READ = ("agent", "action", "thought", "message_type", "is_demo", "tool_call_ids", "thinking_blocks")
 """`thought` and `action` repeat the reply's text and calls."""
 _SCAFFOLDS_REPLY = re.compile(r"Exit(ing)? due to ")
@@ -25,8 +25,9 @@ def recognises(row: Json) -> bool:
 
 
 def read(row: Json) -> Conversation:
-    history = [item for item in row["history"] if at(item, "agent") in (None, at(row["history"][0], "agent"))]
-    notes = [WITHOUT_HELPERS] * (len(history) < len(row["history"]))
+    history = row["history"]
+    if len(agents := {str(at(item, "agent")) for item in history if at(item, "agent")}) > 1:
+        raise UserError(f"its history mixes the messages of the agents {', '.join(map(repr, sorted(agents))):.160}")
     # When it gives up, SWE-agent writes a last reply in the model's name.
     last = max((place for place, item in enumerate(history) if at(item, "role") == "assistant"), default=0)
     if _SCAFFOLDS_REPLY.match(str(at(history[last], "content"))):
@@ -34,7 +35,7 @@ def read(row: Json) -> Conversation:
     replies = [item for item in history if at(item, "role") == "assistant"]
     config = from_json_text(row.get("replay_config"))
     processors = at(config, "agent", "history_processors") or [at(config, "agent", "history_processor")]
-    notes += [SHORTENED] * any(at(one, "type") not in (None, "default", "cache_control") for one in processors)
+    shortened = any(at(one, "type") not in (None, "default", "cache_control") for one in processors)
     fence = _fence(replies)
     return Conversation.of(
         FORMAT,
@@ -44,7 +45,7 @@ def read(row: Json) -> Conversation:
         examples=len(list(takewhile(lambda reply: reply.get("is_demo"), replies))),
         fence=fence,
         labels=_outcome(str(at(row, "info", "exit_status"))),
-        notes=tuple(notes),
+        notes=(SHORTENED,) * shortened,
     )
 
 

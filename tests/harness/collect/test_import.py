@@ -198,6 +198,8 @@ def test_imported_traces_replay(tmp_path, importing, record, depth):
         ([{"prompt": "hi"}], None, "no `messages`; found `prompt`"),
         ([{"schema_version": "ATIF-v1.6", "steps": []}], None, "agent is required"),
         ([{"messages": ["hi"]}], None, "role"),
+        ([{"messages": "[{'role': 'user'}]"}], None, "not a valid JSON list"),
+        ([{"history": [{"role": "user", "agent": name} for name in "ab"]}], None, "the agents 'a', 'b'"),
         ([chat("Rome", label="maybe")], None, "a label is"),
         ([chat("Rome", group="a"), chat("Rome", group="b")], None, "in the groups"),
         ([chat("Rome", id="a")], "id,ok\nb,1", "no row of"),

@@ -175,7 +175,9 @@ def test_commands_in_text_are_known_by_content(imported, tmp_path):
     assert [one.fence for one in read(save(tmp_path / "chat.json", shown)).conversations.values()] == [None]
 
 
-def test_an_outcome_column_is_a_label(imported):
+def test_an_outcome_column_is_a_label(imported, tmp_path):
+    vague = read(save(tmp_path / "a.json", {"messages": [ASK], "reward": "0,5"}))
+    assert vague.unread.fields == {"reward where it is no number, true or false": 1}
     assert [one.labels for one in imported("outcome-column-a")] == [{"resolved": False}, {"resolved": True}]
 
 
@@ -273,7 +275,7 @@ def test_a_refusal_names_the_keys_and_the_flag(cli, tmp_path, no_model, name, fo
     assert f"found {found}" in said and "--column messages=NAME" in said
 
 
-def test_columns_name_the_fields():
+def test_columns_name_the_fields(tmp_path):
     columns = {"messages": "traj", "instance_id": "Task ID", "attempt": "trial"}
     found = read(FILES / "tau-a.json", column=columns).conversations.values()
     assert [(one.instance_id, one.attempt, one.labels) for one in found] == [("0", n, {"reward": n}) for n in (0, 1)]
@@ -281,6 +283,10 @@ def test_columns_name_the_fields():
         read(FILES / "tau-a.json", column=columns | {"group": "repo"})
     with pytest.raises(UserError, match="the fields are messages"):
         read(FILES / "tau-a.json", column={"traj": "messages"})
+    with pytest.raises(UserError, match="not valid JSON"):
+        read(save(tmp_path / "cut.json", "[{"), column=columns)
+    widened = save(tmp_path / "a.json", case("tau-a.json")[0] | {"task_id": 0.0})
+    assert [one.instance_id for one in read(widened, column=columns).conversations.values()] == ["0"]
 
 
 def test_a_table_reads_as_its_rows(tmp_path):

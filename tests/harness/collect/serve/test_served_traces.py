@@ -93,10 +93,20 @@ def test_a_reply_may_come_back_in_any_spelling_but_not_edited(serve):
     assert_exact(server)
 
 
+def test_a_late_system_message_goes_on_with_its_conversation(serve):
+    with serve() as server:
+        [first], messages = server.talk(1)
+        second = server.ask([*messages, {"role": "developer", "content": "Be brief."}], tools=TOOLS, max_tokens=1)
+    stored = server.trace(second)
+    assert stored.id == first.rollprobe["trace_id"]
+    assert "<|im_start|>user\nBe brief.<|im_end|>" in server.model.codec.decode(stored.trace.token_ids)
+
+
 def test_equal_openings_are_attempts_and_a_retry_forks(serve, tmp_path):
     with serve() as server:
-        with pytest.raises(openai.BadRequestError, match="chat template refused"):
-            server.ask([*question(), {"role": "system", "content": "Too late."}])
+        broken = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": "{"}}]}
+        with pytest.raises(openai.BadRequestError, match="needs `arguments` as a JSON object"):
+            server.ask([*question(), broken], max_tokens=1)
         [first], messages = server.talk(1)
         [other], _ = server.talk(1)
         given_up, retried = server.ask(messages, **CALLING), server.ask(messages, **CALLING)
