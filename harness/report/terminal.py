@@ -26,6 +26,10 @@ class ShownTrace(Record):
     def _text(self, stored: StoredTrace) -> str:
         trace = stored.trace
         lines = [f"{stored.id}: {len(trace.turns)} turns, {len(trace.token_ids)} tokens, {trace.stop_reason.value}"]
+        if imported := stored.imported:
+            lines.append(
+                f"Imported from {imported.source} ({imported.format})" + f" as {imported.id}" * bool(imported.id)
+            )
         if arm := stored.replay:
             lines.append(f"Arm {arm.arm} at alpha {arm.alpha:+g} of {arm.parent_id}, from token {arm.fork.token_index}")
         if edits := stored.edits:
@@ -57,6 +61,6 @@ def _without_examples(stored: StoredTrace) -> StoredTrace:
 
 
 def find_trace(run: Run, wanted: str) -> ShownTrace:
-    """By its id, its instance's id, or the start of its id."""
+    """By its id, the id that its file gave it, its instance's id, or the start of its id."""
     labels = run.labels(id := run.find(wanted))
     return ShownTrace(stored=run.trace(id), labels=labels.merged, grading=labels.grading, judgements=labels.judgements)
