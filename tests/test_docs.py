@@ -28,7 +28,7 @@ PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").gl
 BLOCK = re.compile(r"^(<!-- not run: [^\n]+ -->\n)?```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 NAMED = re.compile(r"# (\w+\.(?:py|toml))\n")
 
-MODELS = [SMOLLM, "Qwen/Qwen3.6-27B", "Qwen/Qwen3-0.6B", "Qwen/Qwen3-1.7B"]
+MODELS = [SMOLLM, "ibm-granite/granite-4.0-350m", "Qwen/Qwen3.6-27B", "Qwen/Qwen3-0.6B", "Qwen/Qwen3-1.7B"]
 SMALLER_TEXT = {
     "layers=[5, 14]": "layers=[0, 2]",
     "Add(14,": "Add(2,",

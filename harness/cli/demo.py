@@ -66,8 +66,8 @@ class Demo(Record):
     def _probed(self) -> list[str]:
         if not (report := self.probe):
             return [f"No probe was trained. {self.no_probe_because}"]
-        best = report.best
-        scores = f"AUROC on held-out questions: {best.nested or 'unknown'}; of the best control: {best.baselines.strongest[1]:.2f}."
+        nested, control = report.best.nested or "unknown", report.best.baselines.strongest[1]
+        scores = f"AUROC on held-out questions: {nested}. Of the best control: {control:.2f}."
         return [f"Verdict: {report.verdict}. {scores}", report.reason]
 
     def _steered(self) -> list[str]:

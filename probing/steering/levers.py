@@ -195,10 +195,10 @@ def _stuck(look: Look) -> Judgement | None:
     if not (edge := extreme(rate, bar / 4)):
         if look.outcome and not np.nansum(np.abs(look.arms.changes[name])):
             return _inconclusive(
-                f"No arm changed {name}, at any dose or in any direction, so it may be settled before the fork."
+                f"No arm changed {look.subject}, at any dose or in any direction, so it may be settled before the fork."
             )
         return None
-    subject, base = look.outcome or "The target's probability", np.nanmean(look.arms.bases[name])
+    subject, base = look.subject if look.outcome else "The target's probability", np.nanmean(look.arms.bases[name])
     advice = "Use instances or a model where it varies." if look.outcome else "Name another --target."
     return _inconclusive(
         f"{subject} is at its {edge}: {base:.3f} unsteered, and {rate:.3f} at the mild doses. A push further that "
@@ -264,7 +264,7 @@ def _nonspecific(look: Look) -> Judgement:
     largest = max(look.contrasts, key=lambda contrast: abs(contrast.effect.direction.mean))
     finding = "no effect is shown to be specific to this direction"
     if look.outcome:
-        finding = f"any swing of {look.outcome} is under {SMALLEST_OUTCOME:g}"
+        finding = f"any swing of {look.subject} is under {SMALLEST_OUTCOME:g}"
         finding += " or matched by a random direction" * bool(look.those(look.contrasts, "matched"))
     reason = (
         f"Up to {abs(look.usable[-1].alpha):g} residual norms, with the output intact, {finding}. "

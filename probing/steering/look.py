@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from probing.dataset import LABEL_PREFIX
 from probing.steering.contrasts import Contrast, Standing
 from probing.steering.doses import Arms, Dose, doses
 from probing.steering.stages import Plan, Share, next_look
@@ -34,7 +35,7 @@ class Look:
 
     def __init__(self, arms: Arms, plan: Plan, outcome: str | None, decision: str) -> None:
         self.arms, self.plan, self.outcome, self.decision = arms, plan, outcome, decision
-        self.name, self.subject = outcome or "specific", outcome or "the target"
+        self.name, self.subject = outcome or "specific", (outcome or "the target").removeprefix(LABEL_PREFIX)
         self.doses = sorted(doses(arms), key=lambda dose: abs(dose.alpha))
         self.by_alpha = {dose.alpha: dose for dose in self.doses}
         self.moderate = [dose for dose in self.doses if abs(dose.alpha) <= MODERATE]
