@@ -119,4 +119,6 @@ def test_missing_values_are_missing_and_other_columns_are_named(run_path, tmp_pa
     named = "`Unnamed: 0` (no name), `Remarks` (text, such as 'looks odd'), `by` (text, such as 'Kim')"
     assert f"left out: {named}" in cli("label", run_path, file)
     run = Run(run_path)
-    assert [own for id in run.ids() if (own := run.labels(id).user)] == [{"mine": value} for value in (True, None, None, False)]
+    assert [own for id in run.ids() if (own := run.labels(id).user)] == [
+        {"mine": value} for value in (True, None, None, False)
+    ]
