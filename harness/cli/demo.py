@@ -19,8 +19,9 @@ from tasks.hotpotqa.notes import WithNotes
 
 SETTINGS = RunSettings(model="ibm-granite/granite-4.0-350m", limit=64, max_turns=3, max_new_tokens=48)
 PROBE = ProbeSettings(label="searched", positions=(Position.LAST_PROMPT,), pooling="first", compare="none")
+# A dozen traces settle a shift in the probability of the tool's name. A shift in the label would take several dozen.
 CAUSAL = CausalSettings(
-    kind="mean_difference", alpha=(0.1, 1.5), labeller=f"{__name__}:searched", max_new_tokens=32, limit=12
+    kind="mean_difference", position=Position.PRE_TOOL, target="search", alpha=(0.1, 1.5), max_new_tokens=6, limit=12
 )
 
 
