@@ -6,6 +6,7 @@ from typing import Any
 from agents.errors import UserError, located
 from harness.runs.label_files import label_name, written_label
 from probing.dataset import LABEL_PREFIX
+from tasks.rows import folded
 
 Row = dict[str, Any]
 COLUMNS_SHOWN = 30
@@ -19,7 +20,7 @@ class Fields:
 
     def __init__(self, fields: Collection[str], columns: Mapping[str, str]) -> None:
         self._fields = fields
-        self._columns = {_folded(field): name.strip() for field, name in columns.items()}
+        self._columns = {folded(field): name.strip() for field, name in columns.items()}
         for field in self._columns:
             if field not in fields and not field.startswith(LABEL_PREFIX):
                 raise UserError(f"--column {field}=...: the fields are {', '.join(fields)} and {LABEL_PREFIX}NAME")
@@ -36,7 +37,7 @@ class Fields:
         for key, value in row.items():
             if key in moved:
                 continue
-            name = _folded(key) if _folded(key) in self._fields else key
+            name = folded(key) if folded(key) in self._fields else key
             name = f"{key} (replaced by --column)" if name in self._columns else name
             if name in renamed:
                 raise UserError(f"the field {name!r} is given twice")
@@ -76,17 +77,13 @@ def with_given(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
     return {**own, **given}
 
 
-def _folded(name: str) -> str:
-    return name.strip().casefold().replace(" ", "_").replace("-", "_")
-
-
 def _look_up(row: Mapping[str, Any], name: str) -> tuple[str | None, Any] | None:
     """The row's key, unless the value is from inside another, and the value."""
-    keys = {_folded(key): key for key in row}
-    if (key := name if name in row else keys.get(_folded(name))) is not None:
+    keys = {folded(key): key for key in row}
+    if (key := name if name in row else keys.get(folded(name))) is not None:
         return key, row[key]
     outer, _, inner = name.partition(".")
-    within = row.get(keys.get(_folded(outer), outer))
+    within = row.get(keys.get(folded(outer), outer))
     found = _look_up(within, inner) if inner and isinstance(within, dict) else None
     return found and (None, found[1])
 

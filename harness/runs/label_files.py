@@ -133,14 +133,6 @@ class LabelFile:
             getLogger(__name__).warning("%d rows of %s name no trace, such as %r", len(unmatched), path, unmatched[0])
 
 
-def match_rows(path: Path, traces: Sequence[Named]) -> tuple[list[str], list[Match]]:
-    """The file's labels, and each row with each trace that it is about."""
-    file = LabelFile(path)
-    if file.unread_columns:
-        getLogger(__name__).warning("Columns of %s that are not read: %s", path, ", ".join(file.unread_columns))
-    return file.names, list(file.matches(traces))
-
-
 def _why_no_label(name: str, values: list[Any]) -> str | None:
     """A few words among labels are slips, which must stop the command and not hide the column."""
     if INDEX_COLUMN.fullmatch(name):

@@ -39,7 +39,7 @@ def import_traces(
         _refuse(found.unusable, len(found.conversations))
     with Run.writing(out, create=True) as run:
         fill_run(run, Importer(found, settings, run), progress)
-    return summarize(out)
+    return summarize(out).model_copy(update={"unread_columns": found.unread_columns})
 
 
 def _refuse(unusable: Mapping[str, str], others: int) -> None:

@@ -16,7 +16,7 @@ from harness.collect.imports.conversations import Conversation
 from harness.collect.imports.transcribe import UNLISTED, unlisted_tools
 from harness.collect.imports.walk import Walk
 from harness.common.records import digest
-from harness.runs.label_files import Named, match_rows
+from harness.runs.label_files import LabelFile, Named
 from harness.runs.plan import trace_id
 from harness.runs.settings import ImportSettings
 from harness.runs.unread import Unread
@@ -36,6 +36,8 @@ class Sources:
     unusable: dict[str, str]
     """What is wrong with each of the others, by its file and row."""
     unread: Unread
+    unread_columns: tuple[str, ...]
+    """Of the file of labels."""
 
 
 def read_conversations(sources: Sequence[Path], settings: ImportSettings) -> Sources:
@@ -57,11 +59,12 @@ def read_conversations(sources: Sequence[Path], settings: ImportSettings) -> Sou
         raise UserError(
             f"no trace can be read from {named}:{listed(walk.unusable | walk.passed_over) or ' it is empty'}"
         )
-    if settings.labels:
-        found = _with_side_file(found, settings.labels)
+    if side := LabelFile(settings.labels) if settings.labels else None:
+        found = _with_side_file(found, side)
     found = _grouped(found)[: settings.limit]
     notes = (note for one in found for note in one.notes + (UNLISTED,) * bool(unlisted_tools(one)))
-    return Sources(_numbered(found), walk.unusable, Unread.of((one.unread for one in found), walk.passed_over, notes))
+    unread = Unread.of((one.unread for one in found), walk.passed_over, notes)
+    return Sources(_numbered(found), walk.unusable, unread, side.unread_columns if side else ())
 
 
 def listed(reasons: Mapping[str, str]) -> str:
@@ -69,14 +72,14 @@ def listed(reasons: Mapping[str, str]) -> str:
     return "".join(f"\n  {source}: {reason}" for source, reason in list(reasons.items())[:REASONS_SHOWN])
 
 
-def _with_side_file(found: list[Conversation], path: Path) -> list[Conversation]:
-    names, matches = match_rows(path, [Named(one.source, [one.id], one.instance_id, one.attempt) for one in found])
+def _with_side_file(found: list[Conversation], file: LabelFile) -> list[Conversation]:
+    matches = file.matches([Named(one.source, [one.id], one.instance_id, one.attempt) for one in found])
     found = list(found)
     for place, row, labels in matches:
         one = found[place]
         instance, group = row.instance_id or one.instance_id, row.group or one.group
         # An empty cell is a missing label, so it withdraws what an earlier import of this file stored.
-        labels = dict.fromkeys(names) | one.labels | labels
+        labels = dict.fromkeys(file.names) | one.labels | labels
         found[place] = replace(one, instance_id=instance, group=group, labels=labels)
     return found
 
