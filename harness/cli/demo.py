@@ -17,11 +17,13 @@ from probing import ProbeSettings, Refusal, Report, analyse
 from probing.report import wrapped
 from tasks.hotpotqa.notes import WithNotes
 
-SETTINGS = RunSettings(model="ibm-granite/granite-4.0-350m", limit=64, max_turns=3, max_new_tokens=48)
+# The layer and the direction were chosen in a pilot on the questions of seed 0, so the demo asks others.
+TASK = WithNotes.Settings(synthetic_seed=1)
+SETTINGS = RunSettings(model="ibm-granite/granite-4.0-350m", layers=(18,), limit=64, max_turns=3, max_new_tokens=48)
 PROBE = ProbeSettings(label="searched", positions=(Position.LAST_PROMPT,), pooling="first", compare="none")
 # A dozen traces settle a shift in the probability of the tool's name. A shift in the label would take several dozen.
 CAUSAL = CausalSettings(
-    kind="mean_difference", position=Position.PRE_TOOL, target="search", alpha=(0.1, 1.5), max_new_tokens=6, limit=12
+    kind="mean_difference", position=Position.PRE_TOOL, target="search", alpha=(0.2, 1.5), max_new_tokens=6, limit=12
 )
 
 
@@ -74,16 +76,17 @@ class Demo(Record):
     def _steered(self) -> list[str]:
         if not (found := self.causal):
             return ["There is no direction to test."]
-        direction = (
-            "The direction is the mean of the states that searched less the mean of the rest, at the probe's layer."
+        method = (
+            "The direction is the mean state of the traces that searched, less that of the rest. It was subtracted and "
+            "added, by alpha times the state's norm. The target is `search` as the name of the first call."
         )
-        return [f"Verdict: {found.verdict}. {direction}", " ".join([found.reason, *found.notes])]
+        return [f"Verdict: {found.verdict}. {found.reason}", method]
 
 
 def run_demo(out: str | Path, settings: RunSettings = SETTINGS, progress: Progress = silent) -> Demo:
     """Roll out an agent that chooses whether to search, probe that choice, steer it, and write a report."""
     out = Path(out)
-    harness.run_task(WithNotes(WithNotes.Settings()), out, settings, progress)
+    harness.run_task(WithNotes(TASK), out, settings, progress)
     summary, audit = harness.label_run(out, searched), harness.audit_run(out, harness.AuditSettings(sample=1))
     report, causal, reason = None, None, None if audit.sound else "The audit failed."
     if audit.sound:

@@ -106,7 +106,9 @@ class Look:
         if effect.random and contrast.controlled >= contrast.traces:
             random = f" (random directions: {min(effect.random):+.2f} to {max(effect.random):+.2f})"
         if self.outcome:
-            return f"{step} changes {self.name} by {effect.direction} on {effect.direction.instances} instances{random}"
+            return (
+                f"{step} changes {self.subject} by {effect.direction} on {effect.direction.instances} instances{random}"
+            )
         moved = self.arms.swing("probability", low, high)
         return (
             f"{step} shifts the target by {effect.direction} nats beyond its controls and any change of "
