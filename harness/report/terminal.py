@@ -16,14 +16,15 @@ class ShownTrace(Record):
     judgements: dict[str, Judgement]
 
     def __str__(self) -> str:
-        return self._text(_without_examples(self.stored))
+        known = {name: value for name, value in self.labels.items() if value is not None}
+        return self._text(_without_examples(self.stored), known)
 
     @property
     def verbose(self) -> str:
-        """With the prompt's worked examples."""
-        return self._text(self.stored)
+        """With the prompt's worked examples, and the labels that are missing."""
+        return self._text(self.stored, self.labels)
 
-    def _text(self, stored: StoredTrace) -> str:
+    def _text(self, stored: StoredTrace, labels: LabelSet) -> str:
         trace = stored.trace
         lines = [f"{stored.id}: {len(trace.turns)} turns, {len(trace.token_ids)} tokens, {trace.stop_reason.value}"]
         if imported := stored.imported:
@@ -45,7 +46,7 @@ class ShownTrace(Record):
             lines += titled("failing tests", "\n".join(self.grading.failing_tests))
         for name, own in self.judgements.items():
             lines += titled(f"{name}: {own.judge}, asked {own.question!r}", own.rationale)
-        return "\n".join([*lines, *(f"{name} = {json.dumps(value)}" for name, value in self.labels.items())])
+        return "\n".join([*lines, *(f"{name} = {json.dumps(value)}" for name, value in labels.items())])
 
 
 def _without_examples(stored: StoredTrace) -> StoredTrace:
