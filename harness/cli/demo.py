@@ -21,9 +21,8 @@ from tasks.hotpotqa.notes import WithNotes
 TASK = WithNotes.Settings(synthetic_seed=1)
 SETTINGS = RunSettings(model="ibm-granite/granite-4.0-350m", layers=(18,), limit=64, max_turns=3, max_new_tokens=48)
 PROBE = ProbeSettings(label="searched", positions=(Position.LAST_PROMPT,), pooling="first", compare="none")
-# A dozen traces settle a shift in the probability of the tool's name. A shift in the label would take several dozen.
 CAUSAL = CausalSettings(
-    kind="mean_difference", position=Position.PRE_TOOL, target="search", alpha=(0.2, 1.5), max_new_tokens=6, limit=12
+    kind="mean_difference", alpha=(0.2, 1.5), labeller=f"{__name__}:searched", max_new_tokens=32, limit=12
 )
 
 
@@ -78,7 +77,7 @@ class Demo(Record):
             return ["There is no direction to test."]
         method = (
             "The direction is the mean state of the traces that searched, less that of the rest. It was subtracted and "
-            "added, by alpha times the state's norm. The target is `search` as the name of the first call."
+            "added, by alpha times the state's norm, and the agent wrote its first reply again."
         )
         return [f"Verdict: {found.verdict}. {found.reason}", method]
 

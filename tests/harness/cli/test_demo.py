@@ -19,7 +19,7 @@ def test_it_answers_its_three_questions_in_few_lines(tmp_path, model_folder, mon
     monkeypatch.setattr(demo, "CAUSAL", demo.CAUSAL.model_copy(update={"limit": 2, "max_new_tokens": 1}))
     found = run_demo(tmp_path, settings(model_folder, limit=32, max_new_tokens=1))
     lines = str(found).splitlines()
-    assert found.audit.sound and found.causal.sweep.targets == {"search": 2}
+    assert found.audit.sound and found.causal.outcome_measured and found.causal.label == "searched"
     assert [line.split()[1] for line in lines if "Verdict:" in line] == [f"{found.probe.verdict}.", "inconclusive."]
     assert len(lines) < 30 and "synthetic" in Path(lines[-1].removeprefix("Report: ")).read_text()
 
