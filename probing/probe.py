@@ -25,6 +25,7 @@ PROBE_FILES: dict[str, Recognise] = {
     CARD_FILE: json_with("format_version", "tensors_sha256"),
     TENSOR_FILE: lambda file: {"weights", "centre", "calibration"} <= {*safetensors.safe_open(file, "numpy").keys()},
 }
+Caveat = Literal["synthetic", "forced", "retokenised", "steered", "unknown"]
 
 
 class Origin(Record):
@@ -38,6 +39,8 @@ class Origin(Record):
     """Hashes of the replies in the opening's worked examples, which are no turns."""
     chat: dict[str, JsonValue] = Field({"scaffold": 1})
     """The other settings that laid its prompts out. A probe of version 0.1.0 has no such key."""
+    caveats: tuple[Caveat, ...] | None = None
+    """Those that hold of any of the datasets."""
 
 
 class ProbeCard(Record):

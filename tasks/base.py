@@ -25,6 +25,8 @@ class Explanation(Record):
     """A short name, such as `tests_failed`."""
     failing_tests: tuple[str, ...] = ()
     log: str = ""
+    expected: str | None = None
+    """The answer that would have been right."""
 
 
 class Explained(Labels):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from harness.runs.manifest import SWEBENCH_SETTINGS
 from harness.runs.store import Run
 
 CHANCE = "chance"
@@ -24,9 +25,12 @@ class Continuations:
 
 
 def success_label(run: Run) -> str | None:
-    """The one that was named, or else the grader's first that is true or false."""
-    if run.manifest.resample and run.manifest.resample.label:
-        return run.manifest.resample.label
+    """The one that was named, or the task's main one, or else the grader's first that is true or false."""
+    manifest = run.manifest
+    if named := (manifest.resample and manifest.resample.label) or manifest.main_label:
+        return named
+    if manifest.task_settings.keys() >= SWEBENCH_SETTINGS:
+        return "resolved"  # A run of 0.1.0 names no main label.
     return next((name for id in run.ids() for name, value in run.labels(id).task.items() if type(value) is bool), None)
 
 

@@ -98,6 +98,8 @@ class RunRequest(Record):
     """The part of a manifest that is known before the model loads."""
 
     task: str | None
+    main_label: str | None = None
+    """The task's, if it names one. Read it through `success_label`."""
     retokenised: bool = False
     """The traces came as text, so their tokens need not be those that were sampled."""
     served: bool = False
@@ -146,6 +148,7 @@ class RunRequest(Record):
         """The settings' shard of `plan`. `contents` are recorded in the place of the settings that name their files."""
         fields = {
             "task": task and task_name(task),
+            "main_label": task and task.main_label,
             "retokenised": isinstance(settings, ImportSettings),
             "served": isinstance(settings, ServeSettings),
             "settings": recorded(settings) | contents,
@@ -164,7 +167,7 @@ class RunRequest(Record):
         """A replay or a resampling of this run's traces."""
         kept = {name: getattr(self, name) for name in ("task", "retokenised", "served", "settings", "task_settings")}
         part = "replay" if isinstance(settings, RecordedReplaySettings) else "resample"
-        kept |= {"pinned": self.pinned, "contents": self.contents, part: settings}
+        kept |= {"main_label": self.main_label, "pinned": self.pinned, "contents": self.contents, part: settings}
         return RunRequest(**kept, free=self.free + _free(settings, f"{part}."), plan=in_shard(plan, settings))
 
     @property

@@ -102,12 +102,12 @@ class ResampleSummary(Record):
         return "\n".join([*lines, *(f"{n} {text}." for text, n in notes.items() if n), *error_lines(self.errors)])
 
 
-def summarize_resample(path: str | Path) -> ResampleSummary:
-    """The chance of success of each resampled trace at each of its turns."""
+def summarize_resample(path: str | Path, parents: str | Path | None = None) -> ResampleSummary:
+    """The chance of success of each resampled trace at each of its turns. `parents` is their run, if it has moved."""
     run = Run(path)
     if (settings := run.manifest.resample) is None:
         raise UserError(f"{path} is not a resampled run")
-    label, source, played = success_label(run), Run(settings.run), continuations(run)
+    label, source, played = success_label(run), Run(parents or settings.run), continuations(run)
     by_parent = defaultdict(list)
     for (parent_id, turn), own in played.items():
         by_parent[parent_id].append(Chance.of(turn, own))

@@ -11,7 +11,7 @@ from pydantic import Field, JsonValue, PositiveInt
 from agents.codec import call_message
 from agents.errors import UserError
 from agents.trace import Call, Message, Record, Trace
-from tasks.base import Environment, Labels, Submission, Task, final_arguments
+from tasks.base import Environment, Explained, Explanation, Labels, Submission, Task, final_arguments
 from tasks.hotpotqa.library import CLOSED_BOOK_TOOLS, Library, title_key
 from tasks.hotpotqa.questions import HUB_DATASET, Question
 from tasks.hotpotqa.scoring import contains_answer, score_question
@@ -82,7 +82,7 @@ class HotpotQA(Task[Question]):
         answered = instance.answer is not None
         contained = any(contains_answer(given.get("answer", ""), gold) for gold in instance.answers)
         citable = answered and bool(instance.supporting_facts) and not self.settings.closed_book
-        return {
+        labels: Labels = {
             "answer_correct": bool(scores["em"]) if answered else None,
             "f1": scores["f1"] if answered else None,
             "answer_contains": contained if answered else None,
@@ -90,6 +90,10 @@ class HotpotQA(Task[Question]):
             **{key: bool(scores[key]) if citable else None for key in ("sp_em", "joint_em")},
             **{key: scores[key] if citable else None for key in ("sp_f1", "joint_f1")},
         }
+        if not answered:
+            return labels
+        reason = "passed" if scores["em"] else "wrong_answer" if "answer" in given else "no_answer"
+        return Explained(labels, Explanation(reason=reason, expected=" | ".join(instance.answers)))
 
     def oracle(self, instance: Question) -> list[Call]:
         if instance.answer is None:

@@ -14,6 +14,7 @@ from agents.normal_form import normalised
 from agents.trace import Message, Position, StopReason
 from harness.common.arguments import OneOrMorePaths, as_paths
 from harness.common.records import digest
+from harness.runs.caveats import caveats_of
 from harness.runs.manifest import Kind
 from harness.runs.store import Run
 from harness.studies.guard.sources import has_tokens, traces_file
@@ -67,7 +68,8 @@ def origin_of(paths: Sequence[Path]) -> Origin:
     origins = [_known_of(path) for path in paths]
     # What the sources disagree on is unknown.
     agreed = {key: value for key, value in origins[0].items() if all(other.get(key) == value for other in origins)}
-    return Origin(datasets=tuple(str(path.resolve()) for path in paths), **{"chat": {}} | agreed)
+    caveats = tuple(dict.fromkeys(caveat for path in paths for caveat in caveats_of(Run(path))))
+    return Origin(datasets=tuple(str(path.resolve()) for path in paths), caveats=caveats, **{"chat": {}} | agreed)
 
 
 def _known_of(path: Path) -> dict[str, Any]:
