@@ -15,7 +15,7 @@ from harness.report.settings import ReportSettings
 def report(
     results: Annotated[
         list[Path],
-        typer.Argument(metavar="RESULT...", help="Runs, probes, causal results, ledgers, or folders of them."),
+        typer.Argument(metavar="RESULT...", help="What other commands wrote with --out, or folders of that."),
     ],
     settings: ReportSettings,
     out: Annotated[Path, typer.Option(metavar="FILE.html", help="New, or an earlier report.")] = Path("report.html"),

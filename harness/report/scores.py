@@ -1,13 +1,17 @@
-"""A probe applied to the runs of a report."""
+"""A probe applied to the runs of a report. No instance is scored by a probe that was trained on it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from harness.runs.datasets import run_dataset
 from harness.runs.store import Run
-from harness.runs.stored import StoredTrace
+from harness.runs.stored import LabelSet, StoredTrace
 from probing.analysis.crossfit import held_out_probes, seen_instances
 from probing.analysis.metrics import members
 from probing.analysis.samples import LabelledRows
@@ -28,54 +32,97 @@ class Predictions:
     """The probe was trained on the instance, so one fitted on the run's other folds stood in."""
 
 
-def mismatch(probe: Probe, run: Run) -> str | None:
-    """Why the probe's scores would mean nothing on this run, or None."""
-    if changes := environment_changes(probe.card.environment, run.manifest.environment):
-        return changes[0]
-    return None if probe.site.layer in run.manifest.layers else f"layer {probe.site.layer} was not captured"
+class TurnScore(NamedTuple):
+    probability: float
+    token: int
+    """The index of the last captured token that went into it."""
 
 
-def scores_by_turn(probe: Probe, own: Stored, parent: Stored | None) -> list[float | None]:
-    """After each turn, the probability from the captures so far. An arm's early captures are its parent's."""
+class Scorer:
+    """A probe, and for each instance that it has seen a stand-in, fitted on the other folds of one of `runs`."""
 
-    def captures(run: Run, stored: StoredTrace, before: float = np.inf) -> tuple[np.ndarray, np.ndarray]:
-        marks = (mark for mark in stored.trace.marks if mark.token_index < before)
-        return run.activations(stored.id, (probe.site.layer,)).history(marks, probe.site)
+    def __init__(self, probe: Probe, runs: Sequence[Run]) -> None:
+        self.probe, self.seen = probe, set(probe.card.instances)
+        self._stand_ins: dict[Path, dict[str, Probe]] = {}
+        self._tested: set[Path] = set()
+        parts = [part for run in runs if self._can_fit_on(run) for part in self._cross_fit(run)]
+        self.predictions = Predictions(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
+        """On the unsteered runs that the probe fits and that have its label."""
 
-    replayed, (vectors, turns) = own[1].replay, captures(*own)
-    if replayed and parent:
-        earlier, their_turns = captures(*parent, before=replayed.fork.token_index)
-        vectors, turns = np.concatenate([earlier, vectors]), np.concatenate([their_turns, turns])
-    elif replayed:
-        return []
-    if not np.isfinite(vectors).all():
-        return []
-    known = np.searchsorted(turns, range(max(len(own[1].trace.turns), 1)), side="right")
-    return [probe.score(vectors[:count], turns[:count]) for count in known]
+    def mismatch(self, run: Run) -> str | None:
+        """Why the probe's scores would mean nothing on this run, or None."""
+        layer = self.probe.site.layer
+        if changes := environment_changes(self.probe.card.environment, run.manifest.environment):
+            return changes[0]
+        return None if layer in run.manifest.layers else f"layer {layer} was not captured"
 
+    def can_rank(self, run: Run) -> bool:
+        """Whether some trace of this unsteered run has both a held-out score and a label of its own."""
+        return run.path in self._tested and self.probe.card.settings.pooling != "each"
 
-def predictions(probe: Probe, runs: Sequence[Run]) -> Predictions | None:
-    """On the unsteered runs that the probe fits and that have its label."""
-    parts = []
-    for run in runs:
-        if run.manifest.forks or run.manifest.is_steered or mismatch(probe, run) or not run.ids():
-            continue
+    def held_out(self, run: Run, instance_id: str) -> Probe | None:
+        """None if the probe has seen the instance, and no run could give a stand-in."""
+        if instance_id not in self.seen:
+            return self.probe
+        choices = (self._stand_ins.get(run.path, {}), *self._stand_ins.values())
+        return next((stand_ins[instance_id] for stand_ins in choices if instance_id in stand_ins), None)
+
+    def by_turn(self, own: Stored, parent: Stored | None) -> list[TurnScore | None]:
+        """After each turn, from the captures so far. An arm's early captures are its parent's."""
+        stored = own[1]
+        probe = self.held_out((parent or own)[0], stored.instance_id)
+        if probe is None or (stored.replay and not parent):
+            return []
+        parts = [self._captures(*own)]
+        if stored.replay and parent:
+            if probe.site.layer not in parent[0].manifest.layers:
+                return []
+            parts.insert(0, self._captures(*parent, before=stored.replay.fork.token_index))
+        vectors, turns, tokens = map(np.concatenate, zip(*parts, strict=True))
+        if not np.isfinite(vectors).all():
+            return []
+        settings, scores = probe.card.settings, list[TurnScore | None]()
+        for turn in range(max(len(stored.trace.turns), 1)):
+            horizon = turn if settings.up_to_turn is None else min(turn, settings.up_to_turn)
+            count = np.searchsorted(turns, horizon, side="right")
+            score = probe.score(vectors[:count], turns[:count])
+            last = 0 if settings.pooling == "first" else count - 1
+            scores.append(None if score is None else TurnScore(round(score, 4), int(tokens[last])))
+        return scores
+
+    def truth(self, labels: LabelSet) -> bool | None:
+        """What a trace's last score predicts. None if that is missing, or is a label of calls."""
+        value, threshold = labels.get(self.probe.card.label), self.probe.card.settings.threshold
+        if value is None or isinstance(value, tuple):
+            return None
+        return bool(value) if threshold is None else value >= threshold
+
+    def _captures(self, run: Run, stored: StoredTrace, before: float = np.inf) -> tuple[np.ndarray, ...]:
+        """The vectors at the probe's site, with their turns and their tokens."""
+        site = self.probe.site
+        marks = [mark for mark in stored.trace.marks if mark.token_index < before and mark.position == site.position]
+        tokens = np.array([mark.token_index for mark in marks], int)
+        return *run.activations(stored.id, (site.layer,)).history(marks, site), tokens
+
+    def _can_fit_on(self, run: Run) -> bool:
+        return not (run.manifest.forks or run.manifest.is_steered or self.mismatch(run)) and run.has_traces
+
+    def _cross_fit(self, run: Run) -> list[tuple[np.ndarray, ...]]:
+        """Keep the run's stand-ins, and give the columns of `Predictions` for each of its instances."""
+        probe = self.probe
         try:
-            dataset = run_dataset(run)
-            rows = LabelledRows(dataset, probe.card.settings)
+            rows = LabelledRows(dataset := run_dataset(run), probe.card.settings)
         except Refusal:
-            continue
+            return []
         if not len((samples := rows.samples(probe.site)).labels):
-            continue
-        try:
-            stand_ins = held_out_probes(probe, dataset)
-        except Refusal:
-            stand_ins = {}  # the run is too small to cross-fit, so only its new instances count
-        features, seen = samples.pool(rows.vectors(probe.site, samples.rows)), seen_instances(probe, rows)
+            return []
+        self.seen.update(compress(rows.instance_ids, seen_instances(probe, rows)))
+        with suppress(Refusal):  # The run is too small to cross-fit.
+            self._stand_ins[run.path] = held_out_probes(probe, dataset)
+        features, parts = samples.pool(rows.vectors(probe.site, samples.rows)), list[tuple[np.ndarray, ...]]()
         for own in members(samples.instances):
-            number = samples.instances[own[0]]
-            if scorer := stand_ins.get(rows.instance_ids[number]) if seen[number] else probe:
-                parts.append(
-                    (scorer.probabilities(features[own]), samples.labels[own], np.full(len(own), seen[number]))
-                )
-    return Predictions(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
+            if scorer := self.held_out(run, rows.instance_ids[samples.instances[own[0]]]):
+                cross_fitted = np.full(len(own), scorer is not probe)
+                parts.append((scorer.probabilities(features[own]), samples.labels[own], cross_fitted))
+                self._tested.add(run.path)
+        return parts

@@ -15,6 +15,8 @@ from harness.runs.manifest import Manifest
 TOKENIZER_FILE = "tokenizer.json"
 CONTEXT_TOKENS = 40
 """Shown on each side of a captured token."""
+LONGEST_CHARACTER = 4
+"""In bytes, and so in tokens."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,16 @@ class TokenDecoder:
         lead = max(start - 1, 0)
         before, whole = self._decode(ids[lead:start]), self._decode(ids[lead:stop])
         return whole[len(before) :] if whole.startswith(before) else self._decode(ids[start:stop])
+
+    def pieces(self, ids: Sequence[int], start: int, stop: int) -> list[str]:
+        """One for each token. A character that takes several goes to the last of them."""
+        pieces, first = [], start
+        for end in range(start + 1, stop + 1):
+            text = self.text(ids, first, end)
+            is_partial = text.endswith("\ufffd") and end - first < LONGEST_CHARACTER and end < stop
+            pieces.append("" if is_partial else text)
+            first = first if is_partial else end
+        return pieces
 
     def marked(self, ids: Sequence[int], start: int, stop: int, marks: Sequence[Mark]) -> list[dict[str, Any]]:
         """`ids[start:stop]` in pieces. Each captured token is a piece of its own, with its positions."""

@@ -1,11 +1,12 @@
 """A probe of a tool-using run, taken on to graded outcomes."""
 
 import pytest
+from harness.report.contents import Contents
+from harness.report.pages.steering import causal_section
 
 from agents.errors import UserError
 from harness import ReplaySettings, Run, audit_run, load_dataset, replay_run, run_task, summarize_replay
 from harness.cli.demo import steer_briefly
-from harness.report.steering import causal_section
 from harness.steering.causal.experiment import run_causal
 from harness.steering.causal.question import Question
 from harness.steering.causal.settings import CausalSettings
@@ -39,7 +40,7 @@ def test_with_no_flags_the_label_is_tested_from_before_it_is_decided(probed, pro
     assert result.verdict == "inconclusive" and set(result.sweep.doses[0].by_label) == {"true", "false"}
     # The model took over from the oracle, and cannot answer in two tokens.
     assert result.base_rate.mean == 0 and "rate unsteered is 0.00" in " ".join(str(result).split())
-    page = causal_section("causal", result, Run(tmp_path / "causal/replay"))
+    page = causal_section("causal", result, Run(tmp_path / "causal/replay"), Contents([], 0))
     assert any("At the floor" in note and "label_correct" in note for note in page.notes)
     assert page.tiles["correct, unsteered"].startswith("0.00 [")
 

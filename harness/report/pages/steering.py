@@ -1,18 +1,23 @@
 """The pages of a replay and of a causal result. No effect is drawn without its random directions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from matplotlib.axes import Axes
 
+from harness.report.caveats import run_warnings
+from harness.report.contents import Contents
 from harness.report.figures import BLUE, GREY, ORANGE, rule, short, whiskers
-from harness.report.runs import data_notes, errors_table, run_provenance
-from harness.report.section import Chart, Section, Table, Tone, provenance
+from harness.report.pages.effects import changes_table, finding, largest_changes, random_range
+from harness.report.pages.runs import errors_table, run_provenance
+from harness.report.section import Chart, Section, Table, Tone, holding, provenance
+from harness.runs.chances import success_label
 from harness.runs.store import Run
 from harness.steering.causal.result import CausalResult
 from harness.steering.measures import OUTCOME
-from harness.steering.summary import WHOLE_EDITS, ReplaySummary, shown_measures, summarize_replay
+from harness.steering.summary import ReplaySummary, shown_measures, summarize_replay
 from probing.steering.contrasts import MEANINGS
 from probing.steering.doses import Dose
 
@@ -32,19 +37,32 @@ MEASURES = {
     "tool_flips": ("First tools that changed", "share of traces"),
     "degenerate": ("Broken output", "change in the share of traces"),
 }
+KINDS = {
+    "probe": "the weights of",
+    "top_k": "the top-K direction of",
+    "l1": "the L1 direction of",
+    "mean_difference": "the difference of class means of",
+}
+WHEN = {"once": "once, at {}", "continuous": "at every token from {}", "every_turn": "at each {}"}
 
 
-def replay_section(name: str, run: Run) -> Section:
-    section = _sweep_section(name, sweep := summarize_replay(run.path))
-    notes = [*data_notes(run.manifest), *section.notes]
-    notes += [f"The edit is --{sweep.unit}, not an addition."] if sweep.unit in WHOLE_EDITS else []
-    return replace(section, notes=notes, tables=[*section.tables, run_provenance(run.manifest)])
+def replay_section(name: str, run: Run, contents: Contents) -> Section:
+    sweep, settings = summarize_replay(run.path), run.manifest.own_settings.model_dump()
+    section = _sweep_section(name, sweep, settings, run, contents)
+    headline, figures = finding(largest_changes(_usable(sweep)), success_label(run))
+    advice = "A replay gives no verdict. `rollprobe causal` tests whether an effect is specific to the direction."
+    return replace(
+        section,
+        headline=headline,
+        reason=f"{section.reason} {figures}",
+        notes=[*section.notes, *[advice] * bool(figures)],
+        tables=[*section.tables, run_provenance(run.manifest)],
+    )
 
 
-def causal_section(name: str, result: CausalResult, sweep: Run) -> Section:
-    section = _sweep_section(name, result.sweep)
-    tone, headline = VERDICTS[result.verdict]
-    notes, tiles = data_notes(sweep.manifest) if sweep.exists else [], dict(section.tiles)
+def causal_section(name: str, result: CausalResult, sweep: Run, contents: Contents) -> Section:
+    section = _sweep_section(name, result.sweep, result.settings, sweep, contents)
+    (tone, headline), tiles = VERDICTS[result.verdict], dict(section.tiles)
     if best := result.probe:
         figures = f"{best.auroc:.2f} / {best.random_auroc:.2f} / {best.baselines.strongest[1]:.2f}"
         tiles["AUROC: probe (best of sweep) / random-K / baseline"] = figures
@@ -63,43 +81,76 @@ def causal_section(name: str, result: CausalResult, sweep: Run) -> Section:
         tone=tone,
         headline=headline,
         reason=f"{result.reason} {section.reason}",
-        notes=[*notes, *result.notes, *section.notes],
+        notes=[*result.notes, *section.notes],
         tiles=tiles,
         tables=[tested, *section.tables, provenance(result.settings, {"model": result.model}, result.environment)],
     )
 
 
-def _sweep_section(name: str, sweep: ReplaySummary) -> Section:
-    applied = [dose.model_copy(update={"measures": shown_measures(dose)}) for dose in sweep.doses if dose.applied]
+def _usable(sweep: ReplaySummary) -> list[Dose]:
+    return [dose.model_copy(update={"measures": shown_measures(dose)}) for dose in sweep.doses if dose.applied]
+
+
+def _edit(sweep: ReplaySummary, settings: Mapping[str, Any], contents: Contents) -> str:
+    """Along which direction, where, and how far the arms were followed."""
+    kind, probe = settings.get("kind") or "probe", settings.get("probe")
+    if patch := settings.get("patch"):
+        what = f"the activation of the trace {patch}"
+    elif kind not in KINDS:
+        what = f"a {kind.replace('_', ' ')} direction"
+    elif probe:
+        what = f"{KINDS[kind]} the probe {contents.called(probe)}"
+    else:
+        what = f"the direction in {contents.called(settings.get('direction') or 'a file')}"
+    verb = {"erase": "erased", "patch": "patched in"}.get(sweep.unit, "pushed along")
+    site = f"at layer {', '.join(map(str, sweep.layers))}, {WHEN[sweep.steer].format(sweep.position)}"
+    targets = f" The target: {', '.join(map(repr, list(sweep.targets)[:5]))}." if sweep.targets else ""
+    return f"The replay {verb} {what}, {site}, to depth {sweep.depth}.{targets}"
+
+
+def _sweep_section(
+    name: str, sweep: ReplaySummary, settings: Mapping[str, Any], run: Run, contents: Contents
+) -> Section:
+    """All but the headline."""
+    applied = _usable(sweep)
     names = list(dict.fromkeys(name for dose in applied for name in dose.measures))
     controls = max((len(c.random) for dose in applied for c in dose.measures.values()), default=0)
-    charts, still = [], [name for name in names if not any(dose.applied and _moved(dose, name) for dose in sweep.doses)]
-    unmoved = f" No mean change at any dose: {', '.join(still)}." if still else ""
+    charts, still = [], [name for name in names if not any(_moved(dose, name) for dose in applied)]
     for measure in names:
         if measure not in still and (measure in MEASURES or measure.startswith(OUTCOME)):
             title, unit = MEASURES.get(measure, (f"Outcome: {measure.removeprefix(OUTCOME)}", "change"))
             draw = partial(_dose_curve, doses=applied, measure=measure, unit=unit, alpha_unit=sweep.unit)
             charts.append(Chart(title, _caption(sweep, measure), draw))
     rows = [
-        (f"{dose.alpha:+g}", measure, c.direction, f"{min(c.random):+.2f} to {max(c.random):+.2f}" if c.random else "")
+        (f"{dose.alpha:+g}", measure, c.direction, random_range(c))
         for dose in applied
         for measure, c in dose.measures.items()
     ]
     bases = [(measure, base.unsigned) for measure, base in sweep.base_rates.items()]
     shares = [(f"{share.alpha:+g}", share.traces, share.controlled) for share in sweep.shares]
-    site = f"layer {', '.join(map(str, sweep.layers))} {sweep.position}"
-    targets = f" Scored: {', '.join(map(repr, list(sweep.targets)[:5]))}." if sweep.targets else ""
     return Section(
         kind="Replay",
         name=name,
         verdict="no verdict" if sweep.traces == sweep.planned else "incomplete",
         tone="plain" if sweep.traces == sweep.planned else "caution",
-        headline=f"{sweep.traces:,} of {sweep.planned:,} arms of {sweep.parents:,} traces",
-        reason=f"Steered ({sweep.steer}) at {site}, to depth {sweep.depth}.{targets}{unmoved}",
-        notes=_caveats(sweep, controls),
-        tiles={"traces forked": sweep.parents, "doses": len(sweep.doses), "random directions": controls},
+        headline="",
+        reason=_edit(sweep, settings, contents),
+        notes=[*run_warnings(run), *_caveats(sweep, controls)],
+        links=[
+            contents.traces_link("Browse the arms", run),
+            contents.traces_link("Only those that departed", run, change="departed"),
+            contents.probe_link("The probe", settings.get("probe")),
+        ],
+        tiles={
+            "traces forked": sweep.parents,
+            "arms": f"{sweep.traces:,} of {sweep.planned:,}",
+            "doses": len(sweep.doses),
+            "random directions": controls,
+        },
         charts=charts,
         tables=[
+            changes_table(largest_changes(applied)),
+            Table("No mean change at any dose", ("measure",), [(name,) for name in still], folded=True),
             Table("Unsteered", ("measure", "mean [95% interval]"), bases, bool(charts)),
             Table("Traces of each dose", ("alpha", "direction", "random directions"), shares, True),
             Table(
@@ -134,7 +185,7 @@ def _caveats(sweep: ReplaySummary, controls: int) -> list[str]:
         f"Restoring the environment gave other results in {len(sweep.mismatches)} traces.": sweep.mismatches,
         f"{len(sweep.errors)} arms met an infrastructure error.": sweep.errors,
     }
-    return [text for text, holds in caveats.items() if holds] + sweep.notes
+    return holding(caveats) + sweep.notes
 
 
 def _dose_curve(axes: Axes, doses: Sequence[Dose], measure: str, unit: str, alpha_unit: str) -> None:

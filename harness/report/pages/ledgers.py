@@ -1,6 +1,9 @@
 """The page of a ledger, and one for each claim that it has judged."""
 
+from collections import Counter
+from dataclasses import replace
 from functools import partial
+from math import isnan
 from pathlib import Path
 
 import numpy as np
@@ -8,61 +11,100 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from harness.common.records import read_record
+from harness.report.contents import Contents
 from harness.report.figures import BLUE, GREY, ORANGE, PALE, rule, short, whiskers
-from harness.report.section import Chart, Section, Table, provenance
+from harness.report.pages.steering import VERDICTS, causal_section
+from harness.report.section import Chart, Link, Section, Table, Tone, address, counted, provenance
+from harness.runs.store import Run
+from harness.steering.causal.result import CausalResult
 from harness.studies.claims.results import ClaimResult
+from probing.claims.criteria import Check
 from probing.claims.evidence import DoseEvidence, EraseEvidence, Evidence, ProbeMap, SkipEvidence
-from probing.claims.history import read_history
+from probing.claims.history import Attempt, read_history
+
+TONES: dict[str, Tone] = {"passed": "good", "failed": "bad"}
 
 
-def ledger_sections(name: str, folder: Path) -> list[Section]:
-    history = read_history(folder)
-    outcomes = [attempt.outcome for attempt in history.attempts]
-    rows = [
-        (number, a.name, a.outcome, a.level_sought, a.level, a.detail, a.model, a.time[:16].replace("T", " "))
-        for number, a in enumerate(history.attempts, 1)
-    ]
-    columns = ("#", "claim", "outcome", "level sought", "granted", "detail", "model", "UTC")
+def ledger_sections(name: str, folder: Path, contents: Contents) -> list[Section]:
+    history, pages, rows = read_history(folder), list[Section](), []
+    in_report = {source.name: CausalResult.load(source.folder) for source in contents.of_kind("causal")}
+    for number, a in enumerate(history.attempts, 1):
+        own, place = f"{name} #{number} {a.name}", None
+        if a.outcome in TONES:
+            pages.append(_claim_section(own, folder / a.files[0]))
+            place = pages[-1].address
+        elif a.outcome in VERDICTS:
+            result = CausalResult.load(folder / a.files[0])
+            if not (same := [other for other, theirs in in_report.items() if theirs == result]):
+                # A ledger keeps the result without its arms, so this run does not exist.
+                pages.append(causal_section(own, result, Run(folder / a.files[0]), contents))
+            place = address("causal", name=same[0] if same else own)
+        level = "" if a.level_sought is None else f"{'none' if a.level is None else a.level} of {a.level_sought}"
+        time = a.time[:16].replace("T", " ")
+        rows.append((number, Link(a.name, place), a.outcome, level, a.model, a.dtype, a.detail, time))
+    outcomes = Counter(attempt.outcome for attempt in history.attempts)
+    columns = ("#", "claim", "outcome", "level granted", "model", "precision", "detail", "UTC")
+    tested = outcomes["passed"] + outcomes["failed"]
+    passes = f"{outcomes['passed']} of {counted(tested, 'test')} of a claim passed" if tested else "No claim was judged"
+    survival = f"{history.survived} of {counted(history.correlational, 'correlational claim')} survived a causal test"
+    unsettled = "No causal test has settled a correlational claim, so there is no survival rate"
     ledger = Section(
         kind="Ledger",
         name=name,
         verdict="intact",
         tone="plain",
-        headline=f"{history.survived} of {history.correlational} correlational claims survived a causal test",
-        reason="Every attempt is listed, passed or not. The ledger and its results match their hashes.",
+        headline=survival if history.correlational else passes,
+        reason=f"{passes if history.correlational else unsettled}. Every attempt is listed, passed or not. "
+        "The ledger and its results match their hashes.",
         notes=[f"{note}." for note in history.notes],
-        tiles={"attempts": len(outcomes)} | {outcome: outcomes.count(outcome) for outcome in outcomes},
-        tables=[Table("Attempts", columns, rows)],
+        tiles={"attempts": outcomes.total(), **outcomes},
+        tables=[Table("Attempts", columns, rows, tones=[*map(_tone, history.attempts)])],
     )
-    judged = [(number, a) for number, a in enumerate(history.attempts, 1) if a.outcome in ("passed", "failed")]
-    return [ledger, *(_claim_section(f"{name} #{number} {a.name}", folder / a.files[0]) for number, a in judged)]
+    back = Link("The ledger", ledger.address)
+    return [ledger, *(replace(page, links=[*page.links, back]) for page in pages)]
+
+
+def _tone(attempt: Attempt) -> Tone:
+    if attempt.outcome in VERDICTS:
+        return "plain" if attempt.survived is None else "good" if attempt.survived else "bad"
+    return TONES.get(attempt.outcome, "caution")
+
+
+def _figure(value: float, format: str = ".4g") -> str:
+    return "cannot be computed" if isnan(value) else f"{value:{format}}"
+
+
+def _check_row(check: Check) -> tuple[object, ...]:
+    needs = "its bound cannot be computed" if isnan(check.bound) else f"{check.relation} {_figure(check.bound)}"
+    gap = check.difference
+    difference = gap if gap and not isnan(gap.mean + gap.low + gap.high) else ""
+    return check.outcome, check.criterion, check.subject, _figure(check.value), needs, difference
 
 
 def _claim_section(name: str, file: Path) -> Section:
     result = read_record(ClaimResult, file, "the result of a claim")
     found, made = result.evidence, result.provenance
-    rows = [
-        (c.outcome, c.criterion, c.subject, f"{c.value:.4g}", f"{c.relation} {c.bound:.4g}", c.difference or "")
-        for c in result.checks
-    ]
+    checks = sorted(result.checks, key=lambda check: check.passed)
+    columns = ("result", "criterion", "measure", "found", "needs", "difference [95% interval]")
+    tones: list[Tone] = ["plain" if check.passed else "bad" for check in checks]
     failed = ", ".join(dict.fromkeys(check.criterion for check in result.checks if not check.passed))
     return Section(
         kind="Claim",
         name=name,
         verdict="passed" if result.passed else "failed",
-        tone="good" if result.passed else "caution",
+        tone="good" if result.passed else "bad",
         headline=f"The claim passed at level {result.level}" if result.passed else f"The claim failed on {failed}",
-        reason=f"Its hypothesis: {result.claim.hypothesis}",
+        reason=f"Tested on {made.model} in {made.environment['dtype']}. Its hypothesis: {result.claim.hypothesis}",
         notes=[f"Margins: {made.scored}."],
         tiles={
             "checks passed": f"{sum(check.passed for check in result.checks)} of {len(result.checks)}",
-            "baseline margin": f"{found.baseline.mean:+.2f}",
-            "baseline accuracy": f"{found.accuracy:.2f}",
+            "baseline margin": _figure(found.baseline.mean, "+.2f"),
+            "baseline accuracy": _figure(found.accuracy, ".2f"),
             "pairs": len(found.groups),
         },
         charts=_charts(found),
         tables=[
-            Table("Checks", ("result", "criterion", "measure", "found", "needs", "difference [95% interval]"), rows),
+            Table("Checks, failures first", columns, [*map(_check_row, checks)], tones=tones),
             provenance(made.model_dump(exclude={"environment"}), made.environment),
         ],
     )

@@ -1,18 +1,22 @@
 """The page of a probe. No AUROC is drawn without what it has to beat."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
+from harness.report.caveats import probe_warnings
+from harness.report.contents import Contents
 from harness.report.figures import BLUE, GREY, ORANGE, PALE, bars, rule, short, whiskers
-from harness.report.runs import data_notes
-from harness.report.scores import Predictions, predictions
-from harness.report.section import Chart, Section, Table, Tone, provenance
-from harness.runs.store import Run
+from harness.report.pages.baselines import baselines_section
+from harness.report.scores import Predictions
+from harness.report.section import Chart, Link, Section, Table, Tone, provenance
+from harness.studies.probes import load_analysis
 from probing.intervals import wilson_interval
 from probing.probe import Probe
 from probing.report import Best, Report, Rival, SiteResult
@@ -25,7 +29,25 @@ VERDICTS: dict[str, tuple[Tone, str]] = {
 CALIBRATION_BINS = 5
 
 
-def probe_section(name: str, probe: Probe, report: Report | None, runs: Sequence[Run]) -> Section:
+def probe_sections(name: str, folder: Path, contents: Contents) -> list[Section]:
+    """The probe's page, and that of its black-box baselines if it has any."""
+    scorer = contents.scorers[name]
+    report = load_analysis(folder, scorer.probe)
+    section = _probe_section(name, scorer.probe, report, scorer.predictions)
+    links = [
+        contents.traces_link(f"Its most confident mistakes in {run_name}", run, probe=name, order="mistakes")
+        for run_name, run in contents.runs.items()
+        if scorer.can_rank(run)
+    ]
+    if not (report and any(report.black_box.values())):
+        lacking = "It has no black-box baseline: its data held no tokens, or it was saved without one."
+        return [replace(section, links=links, notes=[*section.notes, lacking])]
+    baselines = baselines_section(name, scorer.probe, report.black_box)
+    links.insert(0, Link("Black-box baselines", baselines.address))
+    return [replace(section, links=links, reason=f"{section.reason} {baselines.headline}."), baselines]
+
+
+def _probe_section(name: str, probe: Probe, report: Report | None, found: Predictions | None) -> Section:
     card, best = probe.card, probe.card.metrics
     tone, headline = VERDICTS[card.verdict]
     baseline, floor = best.baselines.strongest
@@ -34,8 +56,7 @@ def probe_section(name: str, probe: Probe, report: Report | None, runs: Sequence
     bar_count = len(rivals) + len(best.baselines.scores) + 5
     against = partial(_against_baselines, best=best, rivals=rivals)
     charts = [Chart("Against the baselines", caption, against, max(3.2, 0.3 * bar_count))]
-    origins = [run.manifest for run in map(Run, card.origin.datasets) if run.exists]
-    notes, tables = list({note for manifest in origins for note in data_notes(manifest)}), []
+    notes, tables = probe_warnings(probe), []
     if report:
         site = next(site for site in report.sites if (site.layer, site.position) == probe.site)
         layers = len({site.layer for site in report.sites})
@@ -46,7 +67,6 @@ def probe_section(name: str, probe: Probe, report: Report | None, runs: Sequence
         caption = f"At {probe.site}. The band is two standard deviations of random draws."
         if "top_k" in report.settings.kinds:
             charts.append(Chart("K sweep", caption, partial(_k_sweep, site=site)))
-        tables.append(_rivals(rivals))
         notes += filter(None, [str(report.related)])
         tables.append(_sites(report))
         tables.append(
@@ -57,7 +77,7 @@ def probe_section(name: str, probe: Probe, report: Report | None, runs: Sequence
     if best.by_turn:
         caption = "Refitted at each turn on the traces that go on, with 95% intervals."
         charts.append(Chart("AUROC by turn", caption, partial(_by_turn, best=best)))
-    if found := predictions(probe, runs):
+    if found:
         caption = (
             "Held-out probabilities on this report's runs, with 95% intervals that take samples as independent. "
             "Cross-fitted samples helped to choose the site and the probe."
@@ -90,15 +110,6 @@ def probe_section(name: str, probe: Probe, report: Report | None, runs: Sequence
 def _recall(best: Best) -> Table:
     rows = [(f"{r.false_positives:.0%}", f"{r.recall:.2f}", f"{r.low:.2f} to {r.high:.2f}") for r in best.recall]
     return Table("Recall, nested", ("false positives", "recall", "95% interval"), rows)
-
-
-def _rivals(rivals: Mapping[str, Rival]) -> Table:
-    rows = [
-        (name, f"{r.auroc:.2f}", f"{r.difference:+.2f}", "{:+.2f} to {:+.2f}".format(*r.interval), r.samples)
-        for name, r in rivals.items()
-    ]
-    columns = ("baseline", "AUROC", "the probe's lead", "95% interval", "samples")
-    return Table("Without opening the model", columns, rows)
 
 
 def _sites(report: Report) -> Table:

@@ -1,13 +1,17 @@
 """The page of a run: outcomes, stop reasons, errors and provenance."""
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from harness.report.caveats import WARNINGS, run_warnings
 from harness.report.figures import BLUE, ORANGE, PALE, bars, short
-from harness.report.section import Chart, Section, Table, provenance
+from harness.report.section import Chart, Link, Section, Table, counted, provenance
+from harness.report.turns import uncoloured
+from harness.runs.chances import success_label
 from harness.runs.manifest import Kind, Manifest
 from harness.runs.store import Run
 from harness.runs.summary import LabelCounts, summarize
@@ -16,13 +20,9 @@ MOST_BARS = 20
 MOST_ERRORS = 50
 
 
-def run_section(name: str, run: Run) -> Section:
+def run_section(name: str, run: Run, links: Sequence[Link] = ()) -> Section:
     summary, manifest = summarize(run.path), run.manifest
-    notes = data_notes(manifest)
-    if manifest.forced:
-        notes.append(f"The replies were forced ({manifest.agent}), so the outcomes are not the model's.")
-    if summary.steering:
-        notes.append(summary.steering)
+    notes = [summary.steering or note if note == WARNINGS["steered"] else note for note in run_warnings(run)]
     if summary.ungraded:
         notes.append(f"{summary.ungraded} traces are not graded yet.")
     if summary.errors:
@@ -48,15 +48,18 @@ def run_section(name: str, run: Run) -> Section:
     if summary.served:
         notes += summary.served.notes
     complete = summary.traces == summary.planned and not summary.errors and not summary.ungraded
+    main = success_label(run)
+    outcome = _outcome(main, summary.labels.get(main or ""))
+    held = f"The run holds {summary.traces:,} of {summary.planned:,} traces of {summary.task or source}"
+    others = [f"{n}: {c.true} of {c.known}." for n, c in binary.items() if n in graded and n != main]
     return Section(
         kind="Run",
         name=name,
         verdict="complete" if complete else "incomplete",
         tone="plain" if complete else "caution",
-        headline=f"{summary.traces:,} of {summary.planned:,} traces of {summary.task or source}",
-        reason=" ".join(
-            [f"Model: {summary.model}."] + [f"{n}: {c.true} of {c.known}." for n, c in binary.items() if n in graded]
-        ),
+        headline=outcome or held,
+        reason=" ".join([f"{held}."] * bool(outcome) + [f"Model: {summary.model}.", *others]),
+        links=links,
         notes=notes,
         tiles={
             "traces": f"{summary.traces:,}",
@@ -75,17 +78,14 @@ def run_section(name: str, run: Run) -> Section:
     )
 
 
-def data_notes(manifest: Manifest) -> list[str]:
-    notes = []
-    if manifest.task_settings.get("data") == "synthetic":
-        notes.append("The questions are synthetic. These are not benchmark results.")
-    if manifest.origin is Kind.IMPORTED:
-        notes.append("The traces were imported as text and tokenised again. Another model may have written them.")
-    return notes
+def _outcome(label: str | None, counts: LabelCounts | None) -> str | None:
+    if not (counts and counts.known and counts.true is not None):
+        return None
+    return f"{label} is true of {counts.true:,} of {counted(counts.known, 'trace')} ({counts.true / counts.known:.0%})"
 
 
 def errors_table(errors: dict[str, str]) -> Table:
-    rows = [(count, text[:1000]) for text, count in Counter(errors.values()).most_common(MOST_ERRORS)]
+    rows = [(count, uncoloured(text)[:1000]) for text, count in Counter(errors.values()).most_common(MOST_ERRORS)]
     return Table("Infrastructure errors", ("traces", "error"), rows)
 
 
