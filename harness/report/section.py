@@ -56,6 +56,8 @@ class Section:
     headline: str
     """The answer, in a plain sentence."""
     reason: str
+    points: Sequence[str] = ()
+    """The figures behind the headline, for the page and not for the overview."""
     notes: Sequence[str] = ()
     """What a reader must know before quoting the result."""
     links: Sequence[Link] = ()

@@ -40,6 +40,8 @@ class Browser:
         notes += [f"Not scored by {name}: {why}." for name, why in self.unfit.items()]
         if len(self.ids) < (stored := len(self.run.ids())):
             notes.insert(0, f"The first {len(self.ids):,} of {stored:,} traces; see --traces.")
+        if probes and (self.run.manifest.replay or self.run.manifest.is_steered):
+            notes.append("A steered trace's score includes the push itself, so it is no forecast of the outcome.")
         if not self.decoder:
             notes.append("The run's tokenizer was not at hand, so captured tokens are given by index.")
         return {"name": self.name, "notes": notes, "probes": probes, "main": self.main_label}

@@ -47,9 +47,9 @@ function turnCards(turns, scores = [], guard = {}) {
 }
 
 function scoreSource({ name, label, layer, position, pooling, up_to_turn: horizon }) {
-  const which = { mean: "the mean of the", max: "the maximum over the", first: "the first of the" }[pooling] ?? "the latest of the";
-  const until = horizon === null ? "" : ` up to turn ${horizon}`;
-  return `the held-out probability of ${label} by ${name}, which reads layer ${layer} at ${which} ${position} tokens${until}`;
+  const tokens = `${position} tokens${horizon === null ? "" : ` up to turn ${horizon}`}`;
+  const which = { mean: "their mean", max: "their maximum", first: "the first" }[pooling] ?? "the latest";
+  return `the held-out probability of ${label} by ${name}, which reads layer ${layer} at the ${tokens} and takes ${which}`;
 }
 
 function scoreCard(probe, scores, trained) {
@@ -64,7 +64,7 @@ function scoreCard(probe, scores, trained) {
   }
   return el("div", "card", title,
     soft(`After each turn: ${scoreSource(probe)}.`),
-    trained && soft("The probe was trained on this instance, so one fitted without it gave these scores."),
+    trained && soft("The probe was trained on this instance, so one fitted without it gave these scores. The instance still helped to choose the site."),
     el("div", "spark", scores.map(column)),
     ["mean", "last"].includes(probe.pooling) && scores.length > 1 && soft("It was fitted on one sample a trace, so only the final value is calibrated."));
 }

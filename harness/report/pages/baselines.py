@@ -19,7 +19,7 @@ def baselines_section(name: str, probe: Probe, black_box: Mapping[str, Rival | N
     """At least one of `black_box` must be known."""
     card, rivals = probe.card, {WORDS.get(key, key): rival for key, rival in black_box.items() if rival}
     hardest = min(rivals, key=lambda key: (rivals[key].interval[1] >= 0, rivals[key].interval[0]))
-    rival, tone, verdict, headline = rivals[hardest], *_answer(probe, hardest, rivals)
+    rival, (tone, verdict, headline) = rivals[hardest], _answer(probe, hardest, rivals)
     low, high = rival.interval
     absent = " or ".join(WORDS.get(key, key) for key, rival in black_box.items() if not rival)
     notes = {
@@ -59,7 +59,8 @@ def _answer(probe: Probe, hardest: str, rivals: Mapping[str, Rival]) -> tuple[To
         return tone, "probe ahead", f"The probe predicts {label} better than {' and than '.join(rivals)}"
     if high < 0:
         return "caution", "probe behind", f"The probe predicts {label} worse than {hardest}"
-    return "plain", "no lead shown", f"The probe is not shown to predict {label} better than {hardest}"
+    unbeaten = " or ".join(name for name, rival in rivals.items() if rival.interval[0] <= 0)
+    return "plain", "no lead shown", f"The probe is not shown to predict {label} better than {unbeaten}"
 
 
 def _leads(axes: Axes, rivals: Mapping[str, Rival]) -> None:

@@ -89,25 +89,36 @@ def largest_changes(doses: Sequence[Dose]) -> dict[str, Change]:
     return found
 
 
-def finding(changes: dict[str, Change], main_label: str | None) -> tuple[str, str]:
-    """A headline, and the figures behind it. The main label leads if it moved, and then the target."""
-    if not changes:
-        return "No steered arm can be read", ""
+def headline(changes: dict[str, Change], main_label: str | None) -> str:
+    """Of the main label, the target and broken replies: the first that clearly changed, or else that changed at all."""
     main, moved = f"{OUTCOME}{main_label}", {name: change for name, change in changes.items() if change.mean}
-    # Labels between 0 and 1 share a scale. The largest of many is no test, so it is given and never leads.
-    others = [c for name, c in moved.items() if name.startswith(OUTCOME) and name != main and _is_share(c)]
-    told = [moved[name] for name in (main, "target", "specific", *RATES, "degenerate") if name in moved]
-    told += sorted(others, key=lambda change: -abs(change.mean))[:1]
-    reason = " ".join(map(str, told))
-    unmoved = f", but not the mean of {main_label}" * (main in changes)
-    if lead := moved.get(main) or moved.get("target"):
-        return lead.headline, reason + f" The mean of {main_label} did not change." * (main in changes.keys() - moved)
+    if leads := [moved[name] for name in (main, "target", "degenerate") if name in moved]:
+        return max(leads, key=lambda change: change.is_clear).headline
     if rate := moved.get("diverged"):
-        random = random_range(rate.compared, ".0%")
-        return f"Steering changed up to {rate.mean:.0%} of the replies (random directions: {random}){unmoved}", reason
+        random, unmoved = random_range(rate.compared, ".0%"), f", but not the mean of {main_label}" * (main in changes)
+        return f"Steering changed up to {rate.mean:.0%} of the replies (random directions: {random}){unmoved}"
     if moved:
-        return f"Steering moved only {', '.join(change.subject for change in moved.values())}", reason
-    return "Steering changed no reply" if "diverged" in changes else "Steering changed nothing that was measured", ""
+        return f"Steering moved only {', '.join(change.subject for change in moved.values())}"
+    if not changes:
+        return "No steered arm can be read"
+    return "Steering changed no reply" if "diverged" in changes else "Steering changed nothing that was measured"
+
+
+def figures(changes: dict[str, Change], main_label: str | None) -> list[str]:
+    """What the headline was chosen from, and the other label that changed most."""
+    main, moved = f"{OUTCOME}{main_label}", {name: change for name, change in changes.items() if change.mean}
+    told = [moved[name] for name in (main, "target", "specific", "degenerate", *RATES) if name in moved]
+    others = [c for name, c in moved.items() if name.startswith(OUTCOME) and name != main and _is_share(c)]
+    told += sorted(others, key=lambda change: -abs(change.mean))[:1]
+    is_still = bool(moved) and main in changes.keys() - moved
+    return [f"The mean of {main_label} did not change at any alpha."] * is_still + [*map(str, told)]
+
+
+def damage(changes: dict[str, Change]) -> list[str]:
+    broken = changes.get("degenerate")
+    if not (broken and broken.mean > 0 and broken.is_clear):
+        return []
+    return [f"At alpha {broken.alpha:+g} steering breaks replies, so a change there may be mere damage."]
 
 
 def changes_table(changes: dict[str, Change]) -> Table:

@@ -38,7 +38,7 @@ def guard_section(name: str, folder: Path, contents: Contents) -> Section:
     )
     if tuning.savings is None or tuning.policy != policy or gate.lapsed:
         changed = "The guard has changed since its curve was made. " * bool(tuning.savings)
-        return replace(section, notes=[*notes, f"{changed}`rollprobe guard --run RUN` measures it."])
+        return replace(section, notes=[*notes, f"{changed}To measure it, run rollprobe guard with --run."])
     return _measured(section, tuning, tuning.savings)
 
 

@@ -44,7 +44,7 @@ def probe_sections(name: str, folder: Path, contents: Contents) -> list[Section]
         return [replace(section, links=links, notes=[*section.notes, lacking])]
     baselines = baselines_section(name, scorer.probe, report.black_box)
     links.insert(0, Link("Black-box baselines", baselines.address))
-    return [replace(section, links=links, reason=f"{section.reason} {baselines.headline}."), baselines]
+    return [replace(section, links=links), baselines]
 
 
 def _probe_section(name: str, probe: Probe, report: Report | None, found: Predictions | None) -> Section:

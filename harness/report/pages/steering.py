@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from harness.report.caveats import run_warnings
 from harness.report.contents import Contents
 from harness.report.figures import BLUE, GREY, ORANGE, rule, short, whiskers
-from harness.report.pages.effects import changes_table, finding, largest_changes, random_range
+from harness.report.pages.effects import changes_table, damage, figures, headline, largest_changes, random_range
 from harness.report.pages.runs import errors_table, run_provenance
 from harness.report.section import Chart, Section, Table, Tone, holding, provenance
 from harness.runs.chances import success_label
@@ -49,20 +49,22 @@ WHEN = {"once": "once, at {}", "continuous": "at every token from {}", "every_tu
 def replay_section(name: str, run: Run, contents: Contents) -> Section:
     sweep, settings = summarize_replay(run.path), run.manifest.own_settings.model_dump()
     section = _sweep_section(name, sweep, settings, run, contents)
-    headline, figures = finding(largest_changes(_usable(sweep)), success_label(run))
-    advice = "A replay gives no verdict. `rollprobe causal` tests whether an effect is specific to the direction."
+    changes, main = largest_changes(_usable(sweep)), success_label(run)
+    points = figures(changes, main)
+    advice = "A replay gives no verdict. The command causal tests whether an effect is specific to the direction."
     return replace(
         section,
-        headline=headline,
-        reason=f"{section.reason} {figures}",
-        notes=[*section.notes, *[advice] * bool(figures)],
+        headline=headline(changes, main),
+        points=points,
+        notes=[*damage(changes), *section.notes, *[advice] * bool(points)],
+        charts=sorted(section.charts, key=lambda chart: chart.title != f"Outcome: {main}"),
         tables=[*section.tables, run_provenance(run.manifest)],
     )
 
 
 def causal_section(name: str, result: CausalResult, sweep: Run, contents: Contents) -> Section:
     section = _sweep_section(name, result.sweep, result.settings, sweep, contents)
-    (tone, headline), tiles = VERDICTS[result.verdict], dict(section.tiles)
+    (tone, answer), tiles = VERDICTS[result.verdict], dict(section.tiles)
     if best := result.probe:
         figures = f"{best.auroc:.2f} / {best.random_auroc:.2f} / {best.baselines.strongest[1]:.2f}"
         tiles["AUROC: probe (best of sweep) / random-K / baseline"] = figures
@@ -79,7 +81,7 @@ def causal_section(name: str, result: CausalResult, sweep: Run, contents: Conten
         kind="Causal",
         verdict=result.verdict,
         tone=tone,
-        headline=headline,
+        headline=answer,
         reason=f"{result.reason} {section.reason}",
         notes=[*result.notes, *section.notes],
         tiles=tiles,
@@ -138,7 +140,7 @@ def _sweep_section(
         notes=[*run_warnings(run), *_caveats(sweep, controls)],
         links=[
             contents.traces_link("Browse the arms", run),
-            contents.traces_link("Only those that departed", run, change="departed"),
+            contents.traces_link("Only those that departed", None if sweep.depth == "logprobs" else run, change="departed"),
             contents.probe_link("The probe", settings.get("probe")),
         ],
         tiles={

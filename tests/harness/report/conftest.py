@@ -20,7 +20,7 @@ def browser():
 
 @pytest.fixture(scope="session")
 def study(tmp_path_factory, settings, model_folder):
-    """A run, its probe, a causal result and a ledger, each made by its own command on a tiny model."""
+    """A run and one result of each kind, each made by its own command on a tiny model."""
     folder = tmp_path_factory.mktemp("report") / "study"
     run, probe, ledger = folder / "run", folder / "probe", ("--ledger", folder / "ledger")
     run_task(Doubling(Doubling.Settings(count=12)), run, settings(max_turns=3))
@@ -30,6 +30,8 @@ def study(tmp_path_factory, settings, model_folder):
     for command in (
         ("probe", run, "--label", "correct", "--k", "2,5", "--permutations", 19, "--out", probe),
         ("causal", run, "--probe", probe, *sweep, "--out", folder / "causal"),
+        ("explain", run, "--probe", probe, "--limit", 2, "--out", folder / "explain"),
+        ("guard", probe, "--run", run, "--skip-below", 0.4, "--out", folder / "guard"),
         ("claim", "register", claim, *ledger),
         ("claim", "test", claim, *ledger),
         ("claim", "record", folder / "causal", *ledger),

@@ -31,6 +31,7 @@ def test_nothing_but_a_report_is_overwritten(tmp_path, cli):
     assert "did not write it as a report" in cli("report", run, "--out", tmp_path / "mine.html", code=2)
     assert ".html" in cli("report", run, "--out", run / "manifest.json", code=2)
     assert "holds no run" in cli("report", run / "labels", "--out", tmp_path / "r.html", code=2)
+    assert "needs two runs" in cli("report", run, "--compare", "--out", tmp_path / "r.html", code=2)
     assert "does not exist" in cli("report", tmp_path / "typo", "--out", tmp_path / "r.html", code=2)
     cli("report", run, "--out", tmp_path / "r.html")
     earlier = (tmp_path / "r.html").read_bytes()
@@ -42,7 +43,7 @@ def test_nothing_but_a_report_is_overwritten(tmp_path, cli):
 def test_runs_of_one_name_stay_apart_and_one_run_counts_once(tmp_path, cli):
     first, second = invented_run(tmp_path / "a/run", 1), invented_run(tmp_path / "b/run", 2)
     written = cli("report", first, second, first / "manifest.json", "--out", tmp_path / "r.html", "--json")
-    assert (written["sections"], written["traces"]) == (["run", "run (2)"], 3)
+    assert (written["sections"], written["traces"]) == (["a/run", "b/run"], 3)
 
 
 @pytest.mark.parametrize("name", ["run", "causal/replay"])

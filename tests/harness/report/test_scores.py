@@ -1,7 +1,7 @@
 import numpy as np
 
 from harness import Run, load_dataset, run_task
-from harness.report.scores import predictions
+from harness.report.scores import Scorer
 from probing import ProbeSettings, analyse, train_probe
 from probing.analysis.crossfit import held_out_probes
 from probing.analysis.samples import LabelledRows
@@ -16,7 +16,7 @@ def test_calibration_never_scores_an_instance_with_a_probe_that_saw_it(tmp_path,
     first = extended(24)
     probe = train_probe(first, analyse(first, ProbeSettings(label="correct", k=(5,), permutations=19, compare="none")))
     dataset = extended(28)
-    found, stand_ins = predictions(probe, [Run(tmp_path)]), held_out_probes(probe, dataset)
+    found, stand_ins = Scorer(probe, [Run(tmp_path)]).predictions, held_out_probes(probe, dataset)
     rows = LabelledRows(dataset, probe.card.settings)
     samples = rows.samples(probe.site)
     features = samples.pool(rows.vectors(probe.site, samples.rows))
