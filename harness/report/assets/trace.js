@@ -107,8 +107,8 @@ function gradingCard({ grading, failure, submission }, outcome) {
     ],
     textBlock("expected", "expected answer", grading?.expected),
     textBlock("failed", "failing tests", grading?.failing),
+    grading?.log && Object.assign(folded("", "The grader's log", el("pre", "", grading.log)), { open: outcome !== true && !grading.failing }),
     submission.map(submitted),
-    grading?.log && folded("", "The grader's log", el("pre", "", grading.log)),
     unexplained && soft("The run holds no reason for this grade, and no expected answer. If its task gives them, rollprobe grade stores them."));
 }
 

@@ -42,7 +42,7 @@ def _comparison_section(first: str, second: str, contents: Contents) -> Section:
     others = ", ".join(name for name, row in rows.items() if name != main and _is_clear(row))
     unpaired = ", ".join(name for name in found.labels if name not in labels)
     notes = {
-        f"These intervals leave out 0 too, with no allowance for looking at {len(rows)} measures: {others}.": others,
+        f"Other intervals that leave out 0, with no allowance for looking at {len(rows)} measures: {others}.": others,
         f"The data or the prompt of {counted(found.changed_inputs, 'instance')} differs.": found.changed_inputs,
     }
     for side, run, only, absent in zip("AB", (a, b), (found.only_a, found.only_b), found.absent, strict=True):

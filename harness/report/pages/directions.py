@@ -77,7 +77,8 @@ def explain_section(name: str, folder: Path, contents: Contents) -> Section:
 
 
 def _named(contexts: Sequence[Context]) -> str:
-    return ", ".join(list(dict.fromkeys(repr(context.token) for context in contexts))[:NAMED]) or "no token"
+    tokens = dict.fromkeys(f"«{context.token.strip(' ') or ' '}»".replace("\n", "↵") for context in contexts)
+    return " ".join(list(tokens)[:NAMED]) or "no token"
 
 
 def _read_scores(file: Path, wanted: Sequence[str]) -> dict[str, Columns]:

@@ -29,7 +29,7 @@ def ledger_sections(name: str, folder: Path, contents: Contents) -> list[Section
     history, pages, rows = read_history(folder), list[Section](), []
     in_report = {source.name: CausalResult.load(source.folder) for source in contents.of_kind("causal")}
     for number, a in enumerate(history.attempts, 1):
-        own, place = f"{name} #{number} {a.name}", None
+        own, place, dtype = f"{name} #{number} {a.name}", None, a.dtype
         if a.outcome in TONES:
             pages.append(_claim_section(own, folder / a.files[0]))
             place = pages[-1].address
@@ -38,14 +38,14 @@ def ledger_sections(name: str, folder: Path, contents: Contents) -> list[Section
             if not (same := [other for other, theirs in in_report.items() if theirs == result]):
                 # A ledger keeps the result without its arms, so this run does not exist.
                 pages.append(causal_section(own, result, Run(folder / a.files[0]), contents))
-            place = address("causal", name=same[0] if same else own)
+            place, dtype = address("causal", name=same[0] if same else own), result.environment.get("dtype")
         level = "" if a.level_sought is None else f"{'none' if a.level is None else a.level} of {a.level_sought}"
         time = a.time[:16].replace("T", " ")
-        rows.append((number, Link(a.name, place), a.outcome, level, a.model, a.dtype, a.detail, time))
+        rows.append((number, Link(a.name, place), a.outcome, level, a.model, dtype, a.detail, time))
     outcomes = Counter(attempt.outcome for attempt in history.attempts)
     columns = ("#", "claim", "outcome", "level granted", "model", "precision", "detail", "UTC")
     tested = outcomes["passed"] + outcomes["failed"]
-    passes = f"{outcomes['passed']} of {counted(tested, 'test')} of a claim passed" if tested else "No claim was judged"
+    passes = f"Claims passed {outcomes['passed']} of {counted(tested, 'test')}" if tested else "No claim was judged"
     survival = f"{history.survived} of {counted(history.correlational, 'correlational claim')} survived a causal test"
     unsettled = "No causal test has settled a correlational claim, so there is no survival rate"
     ledger = Section(

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from functools import partial
+from textwrap import shorten
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from agents.trace import Trace
 from harness.report.caveats import run_warnings
 from harness.report.contents import Contents
-from harness.report.figures import ORANGE, whiskers
+from harness.report.figures import GREY, ORANGE, whiskers
 from harness.report.pages.runs import errors_table, run_provenance
 from harness.report.section import Chart, Section, Table, counted, holding
 from harness.report.tokens import question
@@ -25,7 +27,6 @@ def resample_section(name: str, run: Run, contents: Contents) -> Section:
     found = summarize_resample(run.path, home.path if home else None)
     label, curves = found.label or "success", sorted(found.curves, key=lambda curve: not _clear_fall(curve))
     drawn = [curve for curve in curves if any(chance.graded for chance in curve.chances)][:CURVES_SHOWN]
-    asked = {c.trace_id: question(home.trace(c.trace_id).trace)[:QUESTION_CHARS] if home else "" for c in drawn}
     notes = {
         "The run that was resampled is not at hand, so the traces' own outcomes are unknown. Add it to the report.": (
             first and not home
@@ -63,15 +64,7 @@ def resample_section(name: str, run: Run, contents: Contents) -> Section:
         notes=[*run_warnings(run), *holding(notes)],
         links=[contents.traces_link("Browse the continuations", run)],
         tiles={"traces": len(curves), "continuations": f"{found.continuations:,} of {found.planned:,}"},
-        charts=[
-            Chart(
-                f"Chance of success of {curve.trace_id}",
-                f"{asked[curve.trace_id]} Its own outcome: {OUTCOMES[curve.outcome]}. {_finding(curve)}",
-                partial(_curve, curve=curve, label=label),
-                2.5,
-            )
-            for curve in drawn
-        ],
+        charts=[_chart(curve, label, home.trace(curve.trace_id).trace if home else None) for curve in drawn],
         tables=[
             Table("Every trace", ("trace", "its outcome", "finding", "successes by turn"), rows),
             errors_table(found.errors),
@@ -101,10 +94,20 @@ def _finding(curve: Curve) -> str:
     return str(curve.lost or "No continuation succeeded." * is_hopeless)
 
 
-def _curve(axes: Axes, curve: Curve, label: str) -> None:
+def _chart(curve: Curve, label: str, trace: Trace | None) -> Chart:
+    asked = shorten(question(trace), QUESTION_CHARS, placeholder="…") if trace else ""
+    caption = f"{asked} Its own outcome: {OUTCOMES[curve.outcome]}. {_finding(curve)}"
+    draw = partial(_curve, curve=curve, label=label, turns=len(trace.turns) if trace else 0)
+    return Chart(f"Chance of success of {curve.trace_id}", caption, draw)
+
+
+def _curve(axes: Axes, curve: Curve, label: str, turns: int) -> None:
     known = [each for each in curve.chances if each.graded]
     points = [(each.successes / each.graded, *each.interval) for each in known]
-    whiskers(axes, [each.turn for each in known], points, label="with its 95% interval")
+    whiskers(axes, [each.turn for each in known], points, label="continuations, 95% interval")
+    if curve.outcome is not None and turns:
+        ending = [known[-1].turn, turns], [points[-1][0], curve.outcome]
+        axes.plot(*ending, "X--", color=GREY, markevery=[1], markersize=7, label="how the trace itself ended")
     if fall := _clear_fall(curve):
         axes.axvspan(fall.first, fall.last + 1, color=ORANGE, alpha=0.15, linewidth=0, label="where it was lost")
     axes.set(xlabel="start of turn", ylabel=f"chance of {label}", ylim=(-0.05, 1.05))

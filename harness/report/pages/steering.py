@@ -140,7 +140,9 @@ def _sweep_section(
         notes=[*run_warnings(run), *_caveats(sweep, controls)],
         links=[
             contents.traces_link("Browse the arms", run),
-            contents.traces_link("Only those that departed", None if sweep.depth == "logprobs" else run, change="departed"),
+            contents.traces_link(
+                "Only those that departed", None if sweep.depth == "logprobs" else run, change="departed"
+            ),
             contents.probe_link("The probe", settings.get("probe")),
         ],
         tiles={

@@ -9,12 +9,12 @@ from playwright.sync_api import expect
 from transformers import AutoTokenizer
 
 from harness import ReportSettings, Run, load_dataset
-from harness.runs.stored import Failure, StoredLabels
-from tasks.base import Explanation
 from harness.report.pages.directions import LAST_TOKENS
-from probing.analysis.crossfit import held_out_probes
 from harness.report.writer import write_report
+from harness.runs.stored import Failure, StoredLabels
 from probing import Probe
+from probing.analysis.crossfit import held_out_probes
+from tasks.base import Explanation
 from tests.harness.report.pages import click, go, invented_forks, invented_run, opened
 
 MARKUP = '</script><script>alert(1)</script><!--<script><img src=x onerror="alert(2)">$\\frac{$ &amp;'
@@ -53,7 +53,11 @@ def test_every_view_opens_quietly_and_fits_the_window(browser, report, width, th
 def test_every_link_leads_somewhere_and_folders_of_one_name_stay_apart(browser, report):
     with opened(browser, report) as page:
         links = set(page.locator("section .links a, td a").evaluate_all("links => links.map(link => link.hash)"))
-        assert {"#traces?run=causal/hotpot/replay", "#traces?run=runs/hotpot", "#probe?name=guards/hotpot/correct"} < links
+        assert {
+            "#traces?run=causal/hotpot/replay",
+            "#traces?run=runs/hotpot",
+            "#probe?name=guards/hotpot/correct",
+        } < links
         for link in links:
             go(page, link)
             assert page.locator("#lacking").is_hidden(), link
@@ -86,7 +90,7 @@ def test_tokens_are_coloured_by_their_own_projections(browser, report, study, mo
     highest = json.loads((study / "explain/explain.json").read_text())["highest"][0]
     ids = Run(study / "run").trace(highest["trace_id"]).trace.token_ids
     with opened(browser, report, address="#explain?name=explain/hotpot") as page:
-        assert repr(highest["token"]) in page.inner_text("h1:visible")
+        assert f"highest at «{highest['token'].strip()}" in page.inner_text("h1:visible")
         click(page, "td a")
         assert page.text_content(".picked.high").replace("↵", "") == highest["token"]
         assert f"token {highest['token_index']}: projection {highest['projection']:.4g}," in page.inner_text(".readout")

@@ -20,6 +20,7 @@ from probing import Probe
 from probing.claims.criteria import check
 from probing.steering.doses import Comparison, Dose, Interval
 from tests.harness.report.pages import invented_run
+from tests.released import unpack
 
 
 def dose(**measures):
@@ -81,3 +82,9 @@ def test_a_guard_gives_its_own_figures_until_it_is_changed(study, tmp_path):
     file = Path(shutil.copytree(study / "guard", tmp_path / "guard"), "guard.json")
     file.write_text(json.dumps(json.loads(file.read_text()) | {"skip_below": 0.1}))
     assert "has not been measured" in guard_section("guard", file.parent, Contents([], 0)).headline
+
+
+def test_a_released_guard_keeps_its_curve_and_says_what_it_lacks(tmp_path):
+    page = guard_section("guard", unpack(tmp_path) / "guard", Contents([], 0))
+    assert page.headline.startswith("At a threshold of 0.25") and len(page.charts) == 2
+    assert "no intervals" in page.notes[-1]

@@ -2,10 +2,10 @@ import json
 import time
 
 import pytest
-from harness.report.pages.runs import run_section
 
 from agents.errors import UserError
 from harness import Run, run_task, summarize
+from harness.report.pages.runs import run_section
 from tests.harness.doubling import Doubling
 
 

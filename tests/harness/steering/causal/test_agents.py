@@ -1,12 +1,12 @@
 """A probe of a tool-using run, taken on to graded outcomes."""
 
 import pytest
-from harness.report.contents import Contents
-from harness.report.pages.steering import causal_section
 
 from agents.errors import UserError
 from harness import ReplaySettings, Run, audit_run, load_dataset, replay_run, run_task, summarize_replay
 from harness.cli.demo import steer_briefly
+from harness.report.contents import Contents
+from harness.report.pages.steering import causal_section
 from harness.steering.causal.experiment import run_causal
 from harness.steering.causal.question import Question
 from harness.steering.causal.settings import CausalSettings
