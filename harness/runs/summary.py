@@ -130,6 +130,7 @@ class Summary(Record):
     ungraded: int
     stop_reasons: dict[str, int]
     replies: ReplyCounts
+    reply_tokens: int = 0
     labels: dict[str, LabelCounts]
     gradings: dict[str, int]
     """How often the grader gave each reason."""
@@ -205,7 +206,9 @@ def summarize(path: str | Path) -> Summary:
     resolved: dict[bool, list] = {True: [], False: []}
     values, ungraded, columns = defaultdict(list), 0, dict[str, str]()
     invalid, found = defaultdict[str, list[str]](list), set[Position]()
+    reply_tokens = 0
     for stored in run.traces():
+        reply_tokens += sum(turn.end - turn.start for turn in stored.trace.turns)
         found.update(mark.position for mark in stored.trace.marks)
         for turn, kind in _invalid_replies(stored, run.manifest):
             invalid[kind].append(f"{stored.id}, turn {turn}")
@@ -245,6 +248,7 @@ def summarize(path: str | Path) -> Summary:
         ungraded=ungraded,
         stop_reasons=dict(stops.most_common()),
         replies=ReplyCounts(**replies),
+        reply_tokens=reply_tokens,
         labels={name: LabelCounts.of(own, stops.total()) for name, own in values.items()},
         gradings=dict(gradings.most_common()),
         turn_limit=_turn_limit(run, resolved[True], resolved[False]),

@@ -29,10 +29,6 @@ def run_section(name: str, run: Run, links: Sequence[Link] = ()) -> Section:
         notes.append(f"{len(summary.errors)} traces met an infrastructure error. They count as no outcome.")
     if summary.turn_limit:
         notes.append(str(summary.turn_limit))
-    turns = tokens = 0
-    for stored in run.traces():
-        turns += len(stored.trace.turns)
-        tokens += sum(turn.end - turn.start for turn in stored.trace.turns)
     binary = dict([item for item in summary.labels.items() if item[1].true is not None and item[1].known][:MOST_BARS])
     charts = []
     if binary:
@@ -63,8 +59,8 @@ def run_section(name: str, run: Run, links: Sequence[Link] = ()) -> Section:
         notes=notes,
         tiles={
             "traces": f"{summary.traces:,}",
-            "turns": f"{turns:,}",
-            "tokens in replies": f"{tokens:,}",
+            "turns": f"{summary.replies.total:,}",
+            "tokens in replies": f"{summary.reply_tokens:,}",
             "infrastructure errors": len(summary.errors),
             **(summary.throughput.rates if summary.throughput else {}),
         },
