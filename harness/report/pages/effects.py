@@ -12,9 +12,9 @@ LEVEL = 0.05
 WORDS = {
     "target": "the target's log-probability",
     "specific": "the part of that beyond its control strings and temperature",
-    "degenerate": "the share of broken replies",
+    "degenerate": "the share of traces with broken output",
 }
-RATES = {"diverged": "replies", "tool_flips": "first tools"}
+RATES = {"diverged": "traces", "tool_flips": "first tools"}
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def headline(changes: dict[str, Change], main_label: str | None) -> str:
         return max(leads, key=lambda change: change.is_clear).headline
     if rate := moved.get("diverged"):
         random, unmoved = random_range(rate.compared, ".0%"), f", but not the mean of {main_label}" * (main in changes)
-        return f"Steering changed up to {rate.mean:.0%} of the replies (random directions: {random}){unmoved}"
+        return f"Steering changed up to {rate.mean:.0%} of the traces (random directions: {random}){unmoved}"
     if moved:
         return f"Steering moved only {', '.join(change.subject for change in moved.values())}"
     if not changes:

@@ -65,9 +65,12 @@ def replay_section(name: str, run: Run, contents: Contents) -> Section:
 def causal_section(name: str, result: CausalResult, sweep: Run, contents: Contents) -> Section:
     section = _sweep_section(name, result.sweep, result.settings, sweep, contents)
     (tone, answer), tiles = VERDICTS[result.verdict], dict(section.tiles)
+    points = []
     if best := result.probe:
-        figures = f"{best.auroc:.2f} / {best.random_auroc:.2f} / {best.baselines.strongest[1]:.2f}"
-        tiles["AUROC: probe (best of sweep) / random-K / baseline"] = figures
+        points.append(
+            f"The probe's AUROC is {best.auroc:.2f}, the best of its sweep. Random dimensions get "
+            f"{best.random_auroc:.2f}, and the strongest baseline {best.baselines.strongest[1]:.2f}."
+        )
     subject = result.label if result.outcome_measured else "the target"
     if base := result.base_rate:
         tiles[f"{subject}, unsteered"] = base.unsigned
@@ -83,6 +86,7 @@ def causal_section(name: str, result: CausalResult, sweep: Run, contents: Conten
         tone=tone,
         headline=answer,
         reason=f"{result.reason} {section.reason}",
+        points=points,
         notes=[*result.notes, *section.notes],
         tiles=tiles,
         tables=[tested, *section.tables, provenance(result.settings, {"model": result.model}, result.environment)],

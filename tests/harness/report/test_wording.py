@@ -38,7 +38,10 @@ def dose(**measures):
         ([dose(label_won=(0.5, 0.1, 0.1, -0.6))], "raised won by 0.50, more than the 2 random directions tried"),
         ([dose(label_won=(-0.33, 0.1, -0.3))], "lowered won by 0.33, not clearly more than random directions did"),
         ([dose(label_won=(0.21, 0.1, 0))] * 4, "won rose by 0.21, which may be noise"),
-        ([dose(label_won=(-0.1, 0.1, 0), degenerate=(0.8, 0.1, 0))], "raised the share of broken replies by 0.80"),
+        (
+            [dose(label_won=(-0.1, 0.1, 0), degenerate=(0.8, 0.1, 0))],
+            "raised the share of traces with broken output by 0.80",
+        ),
         ([dose(label_won=(0, 0, 0), diverged=(0.5, 0.1, 0.4))], "(random directions: 40%), but not the mean of won"),
         ([dose(diverged=(0, 0, 0.4))], "Steering changed no reply"),
         ([], "No steered arm can be read"),
