@@ -73,8 +73,10 @@ class Rehearsal:
                 found.add("template", "it writes the opening")
                 found.add("grader", str(error), "unknown")
                 return
+            # A run's turn limit may be under the oracle's needs, which says nothing of the grader.
+            settings = self._settings.model_copy(update={"max_turns": max(self._settings.max_turns, len(script))})
             episode = Episode(
-                Transcript(), codec, task.messages(instance), environment.tools, self._settings,
+                Transcript(), codec, task.messages(instance), environment.tools, settings,
                 script=script, blocking=task.blocking, respond=environment.respond,
             )  # fmt: skip
             trace = await episode.run()

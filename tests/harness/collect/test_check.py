@@ -42,6 +42,10 @@ def test_it_needs_no_weights_and_foretells_the_runs_size(model_folder, settings,
     assert 0.3 < 1e9 * check.forecast.run_folder_gb / size < 3
 
 
+def test_a_low_turn_limit_is_not_blamed_on_the_grader(model_folder):
+    assert "correct = true" in str(check_run(Doubling(), CheckSettings(model=str(model_folder), max_turns=1)))
+
+
 def test_a_model_that_does_not_fit_and_a_tool_that_fails_are_both_found(model_folder, tmp_path):
     large = shutil.copytree(model_folder, tmp_path / "large")
     config = json.loads((large / "config.json").read_text())

@@ -19,6 +19,7 @@ from harness.runs.stored import StoredLabels
 from probing import Probe
 from probing.claims.criteria import check
 from probing.steering.doses import Comparison, Dose, Interval
+from tasks.hotpotqa import HotpotQA
 from tests.harness.report.pages import invented_run
 from tests.released import unpack
 
@@ -91,3 +92,11 @@ def test_a_released_guard_keeps_its_curve_and_says_what_it_lacks(tmp_path):
     page = guard_section("guard", unpack(tmp_path) / "guard", Contents([], 0))
     assert page.headline.startswith("At a threshold of 0.25") and len(page.charts) == 2
     assert "no intervals" in page.notes[-1]
+
+
+def test_hotpotqa_says_why_an_answer_failed_and_what_was_expected():
+    task = HotpotQA(HotpotQA.Settings(data="synthetic"))
+    asked = task.instances()[0]
+    found = [task.grade(asked, given).explanation for given in ({"answer": asked.answer}, {"answer": "?"}, {})]
+    assert [why.reason for why in found] == ["passed", "wrong_answer", "no_answer"]
+    assert {why.expected for why in found} == {asked.answer}
