@@ -18,6 +18,8 @@ MISSING = ("", "na", "n/a", "#n/a", "<na>", "null", "none")
 WORDS = {"true": True, "yes": True, "false": False, "no": False} | dict.fromkeys(MISSING)
 INDEX_COLUMN = re.compile(r"unnamed: ?[\d.]+|__index_level_\d+__|\s*", re.IGNORECASE)
 """How the row numbers of a pandas table are saved. They would pass for a numeric label."""
+_NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d\s?%?\s*")
+"""Also those that `float` refuses, such as 0,25."""
 _REMARKS = re.compile(r"(remark|note|comment)s?")
 
 
@@ -30,7 +32,7 @@ def label_value(label: Any) -> bool | float | None:
     except (TypeError, ValueError, OverflowError):
         number = math.inf
     if math.isinf(number):
-        raise ValueError("a label is true/false, yes/no, a number, or empty")
+        raise ValueError("a label is true/false, yes/no, a number such as 0.25, or empty")
     return None if math.isnan(number) else bool(number) if number in (0, 1) else number
 
 
@@ -131,14 +133,6 @@ class LabelFile:
             getLogger(__name__).warning("%d rows of %s name no trace, such as %r", len(unmatched), path, unmatched[0])
 
 
-def match_rows(path: Path, traces: Sequence[Named]) -> tuple[list[str], list[Match]]:
-    """The file's labels, and each row with each trace that it is about."""
-    file = LabelFile(path)
-    if file.unread_columns:
-        getLogger(__name__).warning("Columns of %s that are not read: %s", path, ", ".join(file.unread_columns))
-    return file.names, list(file.matches(traces))
-
-
 def _why_no_label(name: str, values: list[Any]) -> str | None:
     """A few words among labels are slips, which must stop the command and not hide the column."""
     if INDEX_COLUMN.fullmatch(name):
@@ -148,6 +142,8 @@ def _why_no_label(name: str, values: list[Any]) -> str | None:
         try:
             labels += written_label(name, value) is not None
         except UserError:
+            if _NUMBER.fullmatch(str(value)):
+                return None
             texts.append(value)
     if len(texts) > labels or (texts and _REMARKS.fullmatch(label_name(name))):
         return f"text, such as {texts[0]!r:.40}"

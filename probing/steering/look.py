@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from probing.dataset import LABEL_PREFIX
 from probing.steering.contrasts import Contrast, Standing
 from probing.steering.doses import Arms, Dose, doses
 from probing.steering.stages import Plan, Share, next_look
@@ -34,7 +35,7 @@ class Look:
 
     def __init__(self, arms: Arms, plan: Plan, outcome: str | None, decision: str) -> None:
         self.arms, self.plan, self.outcome, self.decision = arms, plan, outcome, decision
-        self.name, self.subject = outcome or "specific", outcome or "the target"
+        self.name, self.subject = outcome or "specific", (outcome or "the target").removeprefix(LABEL_PREFIX)
         self.doses = sorted(doses(arms), key=lambda dose: abs(dose.alpha))
         self.by_alpha = {dose.alpha: dose for dose in self.doses}
         self.moderate = [dose for dose in self.doses if abs(dose.alpha) <= MODERATE]
@@ -105,7 +106,9 @@ class Look:
         if effect.random and contrast.controlled >= contrast.traces:
             random = f" (random directions: {min(effect.random):+.2f} to {max(effect.random):+.2f})"
         if self.outcome:
-            return f"{step} changes {self.name} by {effect.direction} on {effect.direction.instances} instances{random}"
+            return (
+                f"{step} changes {self.subject} by {effect.direction} on {effect.direction.instances} instances{random}"
+            )
         moved = self.arms.swing("probability", low, high)
         return (
             f"{step} shifts the target by {effect.direction} nats beyond its controls and any change of "
