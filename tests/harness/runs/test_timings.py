@@ -5,7 +5,7 @@ import pytest
 
 from agents.errors import UserError
 from harness import Run, run_task, summarize
-from harness.report.runs import run_section
+from harness.report.pages.runs import run_section
 from tests.harness.doubling import Doubling
 
 
