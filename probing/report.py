@@ -322,3 +322,7 @@ def aligned(rows: Sequence[Sequence[str]], left: int = 0) -> list[str]:
         "  ".join(text.ljust(widths[i]) if i < left else text.rjust(widths[i]) for i, text in enumerate(row)).rstrip()
         for row in rows
     ]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

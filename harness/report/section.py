@@ -78,10 +78,6 @@ def provenance(*records: Mapping[str, Any]) -> Table:
     return Table("Provenance", ("setting", "value"), rows, folded=True)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def holding(notes: Mapping[str, object]) -> list[str]:
     """Those whose value is true."""
     return [text for text, holds in notes.items() if holds]

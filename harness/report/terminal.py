@@ -16,7 +16,7 @@ class ShownTrace(Record):
     judgements: dict[str, Judgement]
 
     def __str__(self) -> str:
-        known = {name: value for name, value in self.labels.items() if value is not None}
+        known: LabelSet = {name: value for name, value in self.labels.items() if value is not None}
         return self._text(_without_examples(self.stored), known)
 
     @property

@@ -9,11 +9,13 @@ from pydantic import Field
 
 from agents.errors import UserError
 from agents.trace import Record
+from harness.runs.chances import success_label
 from harness.runs.store import Run
 from harness.runs.stored import Mismatch, StoredTrace
 from harness.runs.summary import error_lines, errors_of
+from harness.steering.effects import damage, headline, largest_changes
 from harness.steering.measures import FLIPPED, BinaryLabel, measure
-from probing.report import aligned
+from probing.report import aligned, wrapped
 from probing.steering.doses import Comparison, Dose, Interval, base_rates, doses, extreme
 from probing.steering.stages import Share
 
@@ -55,6 +57,12 @@ class ReplaySummary(Record):
     """Traces without a target, since only the template's tokens follow the fork."""
     overlong: int = 0
     """Arms that `max_reply_tokens` stopped."""
+    main_label: str | None = None
+
+    @property
+    def shown_doses(self) -> list[Dose]:
+        """Those that survived rounding, each with the measures that may be shown."""
+        return [dose.model_copy(update={"measures": shown_measures(dose)}) for dose in self.doses if dose.applied]
 
     @property
     def notes(self) -> list[str]:
@@ -89,11 +97,13 @@ class ReplaySummary(Record):
 
     def _text(self, hidden: list[str]) -> str:
         unchanged = ["", f"No arm changed: {', '.join(hidden)}."] * bool(hidden)
-        return "\n".join([*self.overview, *self.tables(hidden), *unchanged, *error_lines(self.errors)])
+        changes = largest_changes(self.shown_doses)
+        answer = wrapped(" ".join([f"{headline(changes, self.main_label)}.", *damage(changes)]))
+        return "\n".join([answer, "", *self.overview, *self.tables(hidden), *unchanged, *error_lines(self.errors)])
 
     def _constant(self) -> list[str]:
         changed: dict[str, bool] = {}
-        for name, found in (item for dose in self.doses if dose.applied for item in shown_measures(dose).items()):
+        for name, found in (item for dose in self.shown_doses for item in dose.measures.items()):
             own = found.direction
             changed[name] = changed.get(name, False) or any([own.mean, own.error, own.discordant, *found.random])
         return [name for name, moved in changed.items() if not moved]
@@ -157,7 +167,10 @@ def _dose_lines(dose: Dose, extent: str, hidden: Collection[str]) -> list[str]:
         return [head, "  Rounding spoilt the change, so this dose shows nothing. Use --dtype float32."]
     shown = {name: compared for name, compared in shown_measures(dose).items() if name not in hidden}
     width = max(map(len, shown), default=0)
-    lines = [head, *(f"  {name:<{width}}  {c.direction!s:<26}{c.random_range}" for name, c in shown.items())]
+    lines = [
+        head,
+        *(f"  {name:<{width}}  {c.direction!s:<26}random {c.random_range() or 'unknown'}" for name, c in shown.items()),
+    ]
     if "relative" not in shown:
         return lines
     if split := [f"{word} {found['relative']}" for word, found in dose.by_label.items() if found]:
@@ -201,6 +214,7 @@ def summarize_replay(
         errors=errors_of(run),
         base_rates=base_rates(arms),
         shares=settings.shares,
+        main_label=success_label(run),
         unscored=len(unsteered) - len(readings) if settings.scores else 0,
         overlong=sum(_is_overlong(stored) for stored in run.traces()) if settings.max_reply_tokens else 0,
     )

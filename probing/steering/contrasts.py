@@ -49,7 +49,7 @@ class Swing(Record):
 
     def __str__(self) -> str:
         low, high = self.alphas
-        found = f"{self.effect.direction} on {self.traces} traces ({self.effect.random_range})"
+        found = f"{self.effect.direction} on {self.traces} traces (random {self.effect.random_range() or 'unknown'})"
         return f"alpha {low:+g} to {high:+g}: {found}, {MEANINGS[self.standing]}"
 
 

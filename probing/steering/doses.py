@@ -77,9 +77,10 @@ class Comparison(Record):
     random: tuple[float, ...]
     """The mean of each random direction."""
 
-    @property
-    def random_range(self) -> str:
-        return f"random {min(self.random):+.2f} to {max(self.random):+.2f}" if self.random else "random unknown"
+    def random_range(self, format: str = "+.2f") -> str:
+        """Empty where no random direction ran."""
+        ends = (min(self.random), max(self.random)) if self.random else ()
+        return " to ".join(dict.fromkeys(f"{end:{format}}" for end in ends))
 
 
 class Norms(Record):

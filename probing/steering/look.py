@@ -104,7 +104,7 @@ class Look:
         (low, high), effect = contrast.alphas, contrast.effect
         step, random = f"going from alpha {low:+g} to {high:+g}", ""
         if effect.random and contrast.controlled >= contrast.traces:
-            random = f" (random directions: {min(effect.random):+.2f} to {max(effect.random):+.2f})"
+            random = f" (random directions: {effect.random_range()})"
         if self.outcome:
             return (
                 f"{step} changes {self.subject} by {effect.direction} on {effect.direction.instances} instances{random}"

@@ -9,10 +9,11 @@ from agents.errors import UserError
 from harness.report.caveats import run_warnings
 from harness.report.contents import Contents
 from harness.report.figures import differences
-from harness.report.section import Chart, Section, Table, counted, holding
+from harness.report.section import Chart, Section, Table, holding
 from harness.report.turns import as_text
 from harness.runs.chances import success_label
 from harness.runs.comparison import Difference, compare_runs
+from probing.report import counted
 
 MOST_DRAWN = 20
 

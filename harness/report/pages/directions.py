@@ -13,10 +13,11 @@ from agents.errors import UserError
 from harness.common.records import read_record
 from harness.report.caveats import run_warnings
 from harness.report.contents import Contents
-from harness.report.section import Link, Section, Table, address, counted, holding
+from harness.report.section import Link, Section, Table, address, holding
 from harness.report.tokens import TokenDecoder, question
 from harness.runs.store import Run
 from harness.steering.explain.result import RESULT_FILE, TOKENS_FILE, Context, DirectionMeaning
+from probing.report import counted
 
 MOST_TRACES = 30
 LAST_TOKENS = 1500

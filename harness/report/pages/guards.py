@@ -12,10 +12,11 @@ from harness.common.records import read_record
 from harness.report.caveats import probe_warnings
 from harness.report.contents import Contents
 from harness.report.figures import BLUE, GREY, ORANGE
-from harness.report.section import Chart, Section, Table, counted
+from harness.report.section import Chart, Section, Table
 from harness.studies.guard.tuning import Tuning
 from probing.guard.gate import SAVINGS_FILE, Gate
 from probing.guard.savings import Point, Savings
+from probing.report import counted
 
 ADVICE = "To measure it, run rollprobe guard with --run."
 

@@ -14,13 +14,14 @@ from harness.common.records import read_record
 from harness.report.contents import Contents
 from harness.report.figures import BLUE, GREY, ORANGE, PALE, rule, short, whiskers
 from harness.report.pages.steering import VERDICTS, causal_section
-from harness.report.section import Chart, Link, Section, Table, Tone, address, counted, provenance
+from harness.report.section import Chart, Link, Section, Table, Tone, address, provenance
 from harness.runs.store import Run
 from harness.steering.causal.result import CausalResult
 from harness.studies.claims.results import ClaimResult
 from probing.claims.criteria import Check
 from probing.claims.evidence import DoseEvidence, EraseEvidence, Evidence, ProbeMap, SkipEvidence
 from probing.claims.history import Attempt, read_history
+from probing.report import counted
 
 TONES: dict[str, Tone] = {"passed": "good", "failed": "bad"}
 

@@ -12,10 +12,11 @@ from harness.report.caveats import run_warnings
 from harness.report.contents import Contents
 from harness.report.figures import GREY, ORANGE, whiskers
 from harness.report.pages.runs import errors_table, run_provenance
-from harness.report.section import Chart, Section, Table, counted, holding
+from harness.report.section import Chart, Section, Table, holding
 from harness.report.tokens import question
 from harness.runs.store import Run
 from harness.steering.curves import CURVES_SHOWN, Curve, Fall, summarize_resample
+from probing.report import counted
 
 OUTCOMES = {True: "succeeded", False: "failed", None: "unknown"}
 QUESTION_CHARS = 150

@@ -9,12 +9,13 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from harness.report.caveats import WARNINGS, run_warnings
 from harness.report.figures import BLUE, ORANGE, PALE, bars, short
-from harness.report.section import Chart, Link, Section, Table, counted, provenance
+from harness.report.section import Chart, Link, Section, Table, provenance
 from harness.report.turns import uncoloured
 from harness.runs.chances import success_label
 from harness.runs.manifest import Kind, Manifest
 from harness.runs.store import Run
 from harness.runs.summary import LabelCounts, summarize
+from probing.report import counted
 
 MOST_BARS = 20
 MOST_ERRORS = 50

@@ -10,14 +10,13 @@ from matplotlib.axes import Axes
 from harness.report.caveats import run_warnings
 from harness.report.contents import Contents
 from harness.report.figures import BLUE, GREY, ORANGE, rule, short, whiskers
-from harness.report.pages.effects import changes_table, damage, figures, headline, largest_changes, random_range
 from harness.report.pages.runs import errors_table, run_provenance
 from harness.report.section import Chart, Section, Table, Tone, holding, provenance
-from harness.runs.chances import success_label
 from harness.runs.store import Run
 from harness.steering.causal.result import CausalResult
+from harness.steering.effects import Change, damage, figures, headline, largest_changes
 from harness.steering.measures import OUTCOME
-from harness.steering.summary import ReplaySummary, shown_measures, summarize_replay
+from harness.steering.summary import ReplaySummary, summarize_replay
 from probing.steering.contrasts import MEANINGS
 from probing.steering.doses import Dose
 
@@ -49,7 +48,7 @@ WHEN = {"once": "once, at {}", "continuous": "at every token from {}", "every_tu
 def replay_section(name: str, run: Run, contents: Contents) -> Section:
     sweep, settings = summarize_replay(run.path), run.manifest.own_settings.model_dump()
     section = _sweep_section(name, sweep, settings, run, contents)
-    changes, main = largest_changes(_usable(sweep)), success_label(run)
+    changes, main = largest_changes(sweep.shown_doses), sweep.main_label
     points = figures(changes, main)
     advice = "A replay gives no verdict. The command causal tests whether an effect is specific to the direction."
     return replace(
@@ -93,8 +92,14 @@ def causal_section(name: str, result: CausalResult, sweep: Run, contents: Conten
     )
 
 
-def _usable(sweep: ReplaySummary) -> list[Dose]:
-    return [dose.model_copy(update={"measures": shown_measures(dose)}) for dose in sweep.doses if dose.applied]
+def _changes_table(changes: dict[str, Change]) -> Table:
+    rows = [
+        (name, f"{change.alpha:+g}", change.compared.direction, change.compared.random_range())
+        for name, change in changes.items()
+        if change.mean
+    ]
+    columns = ("measure", "alpha", "direction [95% interval]", "random directions")
+    return Table("The largest change of each measure that moved", columns, rows)
 
 
 def _edit(sweep: ReplaySummary, settings: Mapping[str, Any], contents: Contents) -> str:
@@ -118,7 +123,7 @@ def _sweep_section(
     name: str, sweep: ReplaySummary, settings: Mapping[str, Any], run: Run, contents: Contents
 ) -> Section:
     """All but the headline."""
-    applied = _usable(sweep)
+    applied = sweep.shown_doses
     names = list(dict.fromkeys(name for dose in applied for name in dose.measures))
     controls = max((len(c.random) for dose in applied for c in dose.measures.values()), default=0)
     charts, still = [], [name for name in names if not any(_moved(dose, name) for dose in applied)]
@@ -128,7 +133,7 @@ def _sweep_section(
             draw = partial(_dose_curve, doses=applied, measure=measure, unit=unit, alpha_unit=sweep.unit)
             charts.append(Chart(title, _caption(sweep, measure), draw))
     rows = [
-        (f"{dose.alpha:+g}", measure, c.direction, random_range(c))
+        (f"{dose.alpha:+g}", measure, c.direction, c.random_range())
         for dose in applied
         for measure, c in dose.measures.items()
     ]
@@ -157,7 +162,7 @@ def _sweep_section(
         },
         charts=charts,
         tables=[
-            changes_table(largest_changes(applied)),
+            _changes_table(largest_changes(applied)),
             Table("No mean change at any dose", ("measure",), [(name,) for name in still], folded=True),
             Table("Unsteered", ("measure", "mean [95% interval]"), bases, bool(charts)),
             Table("Traces of each dose", ("alpha", "direction", "random directions"), shares, True),

@@ -10,12 +10,12 @@ import pytest
 from harness import Run
 from harness.report.caveats import WARNINGS, probe_warnings
 from harness.report.contents import Contents
-from harness.report.pages.effects import headline, largest_changes
 from harness.report.pages.guards import guard_section
 from harness.report.pages.ledgers import _check_row
 from harness.report.scores import Scorer
 from harness.runs.chances import success_label
 from harness.runs.stored import StoredLabels
+from harness.steering.effects import headline, largest_changes
 from probing import Probe
 from probing.claims.criteria import check
 from probing.steering.doses import Comparison, Dose, Interval

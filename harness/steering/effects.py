@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import copysign
 
-from harness.report.section import Table, counted
 from harness.steering.measures import OUTCOME
+from probing.report import counted
 from probing.steering.doses import Comparison, Dose
 
 LEVEL = 0.05
@@ -67,16 +67,11 @@ class Change:
             what, format = f"{self.mean:.0%} of the {RATES[self.measure]} changed", ".0%"
         else:
             what, format = f"{self.subject} changed by {self.compared.direction}", "+.2f"
-        return f"At alpha {self.alpha:+g}, {what} (random directions: {random_range(self.compared, format) or 'none'})."
+        return f"At alpha {self.alpha:+g}, {what} (random directions: {self.compared.random_range(format) or 'none'})."
 
     @property
     def _reach(self) -> float:
         return self.compared.direction.reach(LEVEL / self.doses)
-
-
-def random_range(compared: Comparison, format: str = "+.2f") -> str:
-    ends = (min(compared.random), max(compared.random)) if compared.random else ()
-    return " to ".join(dict.fromkeys(f"{end:{format}}" for end in ends))
 
 
 def largest_changes(doses: Sequence[Dose]) -> dict[str, Change]:
@@ -95,7 +90,7 @@ def headline(changes: dict[str, Change], main_label: str | None) -> str:
     if leads := [moved[name] for name in (main, "target", "degenerate") if name in moved]:
         return max(leads, key=lambda change: change.is_clear).headline
     if rate := moved.get("diverged"):
-        random, unmoved = random_range(rate.compared, ".0%"), f", but not the mean of {main_label}" * (main in changes)
+        random, unmoved = rate.compared.random_range(".0%"), f", but not the mean of {main_label}" * (main in changes)
         return f"Steering changed up to {rate.mean:.0%} of the traces (random directions: {random}){unmoved}"
     if moved:
         return f"Steering moved only {', '.join(change.subject for change in moved.values())}"
@@ -119,16 +114,6 @@ def damage(changes: dict[str, Change]) -> list[str]:
     if not (broken and broken.mean > 0 and broken.is_clear):
         return []
     return [f"At alpha {broken.alpha:+g} steering breaks replies, so a change there may be mere damage."]
-
-
-def changes_table(changes: dict[str, Change]) -> Table:
-    rows = [
-        (name, f"{change.alpha:+g}", change.compared.direction, random_range(change.compared))
-        for name, change in changes.items()
-        if change.mean
-    ]
-    columns = ("measure", "alpha", "direction [95% interval]", "random directions")
-    return Table("The largest change of each measure that moved", columns, rows)
 
 
 def _is_share(change: Change) -> bool:
