@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from math import isclose
 from os.path import commonpath, relpath
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -82,6 +83,7 @@ def read_prompts(files: Sequence[Path], settings: FieldSettings) -> list[PromptR
     common = commonpath([file.absolute() for file in files])
     for file, given in zip(files, given_labels(settings.label, len(files)), strict=True):
         prompts = validate_rows(file, _renamed(file, fields, settings.column), LabelledPrompt, unique=None)
+        _refuse_total(file, prompts)
         found += _sorted_out(
             file, prompts, given, settings.column, {"file": relpath(file, common)} if files[1:] else {}
         )
@@ -101,6 +103,13 @@ def _renamed(file: Path, fields: Fields, columns: Mapping[str, str]) -> list[tup
         with located(str(file)):
             raise missing_field("prompt", names)
     return rows
+
+
+def _refuse_total(file: Path, prompts: list[LabelledPrompt]) -> None:
+    *others, last = prompts
+    is_named = str(last.prompt).strip(" :").casefold() in ("total", "grand total", "sum")
+    if is_named and others and isclose(last.label or 0, sum(each.label or 0 for each in others)):
+        raise UserError(f"{file}: its last row, {last.prompt!r}, is the sum of the labels and no prompt; delete it")
 
 
 def _sorted_out(

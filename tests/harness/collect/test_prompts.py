@@ -58,6 +58,7 @@ def test_a_base_model_gets_the_bare_prompt_and_a_long_one_is_refused(tmp_path):
         ("text,label\na,1", "found `text`, `label`.*--column prompt=NAME"),
         ("prompt,label\na,1\n ,0", "row 3: a row needs either `prompt`"),
         ('messages;label\n[{"role": "human", "content": "a"}];1', "row 2: .* `role` of system"),
+        ("prompt,label\na,1\nb,1\nTotal,2", "is the sum of the labels"),
         ("prompt,label,tools\na,1,[{}]", "row 2: each tool"),
     ],
 )
