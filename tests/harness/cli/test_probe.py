@@ -31,7 +31,7 @@ def test_a_probe_is_found_saved_and_scored_again(parquet, tmp_path):
 
 def test_the_table_shows_controls_and_flags_win_over_the_config(parquet, tmp_path):
     (tmp_path / "probe.toml").write_text("k = [3]\npermutations = 19")
-    table = probe(parquet, "--config", tmp_path / "probe.toml", "--k", "4,7").stdout
+    table = probe(parquet, "--config", tmp_path / "probe.toml", "--k", "4,7", "--verbose").stdout
     assert "K=3" not in table
     for expected in ("K=7", "19 permutations", "random-K", "baselines", "nested", "PCA-4", "Verdict: signal"):
         assert expected in table

@@ -22,6 +22,19 @@ from harness.report.terminal import find_trace
 
 ROOT = Path(__file__).parents[3]
 FILES = ROOT / "tests" / "fixtures" / "files"
+FOR_OTHER_COMMANDS = (
+    "ab-*",
+    "aliases*",
+    "answer*",
+    "bf16*",
+    "first*",
+    "instr*",
+    "same*",
+    "stat*",
+    "templ*",
+    "twins*",
+    "vec*",
+)
 ASK, ANSWER = {"role": "user", "content": "Go."}, {"role": "assistant", "content": "Done."}
 
 
@@ -88,7 +101,9 @@ def write_conversions(folder):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = shutil.copytree(FILES, tmp_path_factory.mktemp("published") / "files")
+    folder = shutil.copytree(
+        FILES, tmp_path_factory.mktemp("published") / "files", ignore=shutil.ignore_patterns(*FOR_OTHER_COMMANDS)
+    )
     write_swe_agent(folder / "swe")
     write_job(folder / "job")
     write_inspect_logs(folder / "inspect")
