@@ -56,7 +56,7 @@ def replay_section(name: str, run: Run, contents: Contents) -> Section:
         headline=headline(changes, main),
         points=points,
         notes=[*damage(changes), *section.notes, *[advice] * bool(points)],
-        charts=sorted(section.charts, key=lambda chart: chart.title != f"Outcome: {main}"),
+        charts=_leading_with(main, section.charts),
         tables=[*section.tables, run_provenance(run.manifest)],
     )
 
@@ -88,8 +88,13 @@ def causal_section(name: str, result: CausalResult, sweep: Run, contents: Conten
         points=points,
         notes=[*result.notes, *section.notes],
         tiles=tiles,
+        charts=_leading_with(subject, section.charts),
         tables=[tested, *section.tables, provenance(result.settings, {"model": result.model}, result.environment)],
     )
+
+
+def _leading_with(label: str | None, charts: Sequence[Chart]) -> list[Chart]:
+    return sorted(charts, key=lambda chart: chart.title != f"Outcome: {label}")
 
 
 def _changes_table(changes: dict[str, Change]) -> Table:
