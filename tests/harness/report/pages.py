@@ -37,7 +37,12 @@ def opened(browser, file, width=1300, address="", **options):
 
 def go(page, address):
     """Returns once the page's own listener, which was added first, has drawn it."""
-    script = "hash => new Promise(done => { addEventListener('hashchange', () => done()); location.hash = hash; })"
+    script = """hash => new Promise(done => {
+        const before = location.hash;
+        addEventListener("hashchange", () => done());
+        location.hash = hash;
+        if (location.hash === before) done();  // No event will come.
+    })"""
     page.evaluate(script, address)
 
 

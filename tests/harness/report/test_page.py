@@ -58,10 +58,11 @@ def test_every_link_leads_somewhere_and_folders_of_one_name_stay_apart(browser, 
             "#traces?run=runs/hotpot",
             "#probe?name=guards/hotpot/correct",
         } < links
-        for link in links:
+        for link in sorted(links):
             go(page, link)
             assert page.locator("#lacking").is_hidden(), link
-        go(page, "#causal?name=causal/hotpot")
+        for _ in range(2):  # The second time the address stays as it is.
+            go(page, "#causal?name=causal/hotpot")
         assert "along the weights of the probe study/probe, at layer" in page.inner_text(".reason:visible")
 
 
