@@ -17,7 +17,7 @@ from probing import ProbeSettings, Refusal, Report, analyse
 from probing.report import wrapped
 from tasks.hotpotqa.notes import WithNotes
 
-# The layer and the direction were chosen in a pilot on the questions of seed 0, so the demo asks others.
+# docs/granite-study.md says how these settings were chosen. The layer was chosen on the questions of seed 0.
 TASK = WithNotes.Settings(synthetic_seed=1)
 SETTINGS = RunSettings(model="ibm-granite/granite-4.0-350m", layers=(18,), limit=64, max_turns=3, max_new_tokens=48)
 PROBE = ProbeSettings(label="searched", positions=(Position.LAST_PROMPT,), pooling="first", compare="none")
