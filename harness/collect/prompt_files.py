@@ -120,9 +120,10 @@ def _sorted_out(
     cells = [cell for row in others for cell in row.items()]
     no_labels = {name for name, value in cells if not _is_label(name, value)} - set(map(folded, asked))
     unfit = {name for name, value in cells if not _is_category(name, value)} & no_labels
+    categories = no_labels - unfit
     for number, (prompt, row) in enumerate(zip(prompts, others, strict=True), 1):
         labels = {"label": prompt.label} if "label" in prompt.model_fields_set else {}
-        kept = {folded(name): str(value).strip() for name, value in row.items() if name in no_labels - unfit}
+        kept = {folded(name): str(value).strip() for name, value in row.items() if name in categories}
         with located(source := f"{file}, prompt {number}"):
             labels |= {label_name(name): written_label(name, row[name]) for name in row if name not in no_labels}
             labels = with_given(labels, given)

@@ -40,7 +40,7 @@ def _comparison_section(first: str, second: str, contents: Contents) -> Section:
         reason += f" {main} is {_number(row.a)} in A and {_number(row.b)} in B."
         lead = f"B less A, 95% interval {_interval(row)}" if row.interval else "B less A"
         tiles = {f"{main} in A": _number(row.a), f"{main} in B": _number(row.b), lead: _number(row.difference, "+")}
-    others = ", ".join(name for name, row in rows.items() if name != main and _is_clear(row))
+    others = ", ".join(name for name, row in rows.items() if name != main and row.is_clear)
     unpaired = ", ".join(name for name in found.labels if name not in labels)
     notes = {
         f"Other intervals that leave out 0, with no allowance for looking at {len(rows)} measures: {others}.": others,
@@ -87,14 +87,10 @@ def _comparison_section(first: str, second: str, contents: Contents) -> Section:
 
 
 def _answer(label: str, row: Difference, first: str, second: str) -> tuple[str, str]:
-    if not _is_clear(row):
+    if not row.is_clear:
         return "no difference shown", f"{label} is not shown to differ between {first} and {second}"
     way = "higher" if (difference := row.difference or 0) > 0 else "lower"
     return f"B {way}", f"{label} is {_number(abs(difference))} {way} in {second} than in {first}"
-
-
-def _is_clear(row: Difference) -> bool:
-    return row.interval is not None and (row.interval[0] > 0 or row.interval[1] < 0)
 
 
 def _number(value: float | None, sign: str = "") -> str:
